@@ -1,0 +1,34 @@
+"""Capsule networks for medical image segmentation."""
+
+from capsule_nets.layers import ConvCapsule, LinearCapsule, MatrixCapsule, Reconstruction, Squash
+from capsule_nets.losses import CapsuleLoss, PretextLoss, margin_loss, masked_reconstruction_loss
+from capsule_nets.nets import CapsuleOutput
+from capsule_nets.nets.em_segcaps import EMSegCaps2D
+from capsule_nets.nets.reference import load_reference_checkpoint
+from capsule_nets.nets.segcaps import SegCaps2D, SegCaps3D
+from capsule_nets.nets.ss_capsnet import SS3DCapsNet
+from capsule_nets.nets.ucaps import UCaps3D
+from capsule_nets.routing import length, route, squash
+
+__version__ = "0.1.0"
+__all__ = [
+    "CapsuleLoss",
+    "CapsuleOutput",
+    "ConvCapsule",
+    "EMSegCaps2D",
+    "LinearCapsule",
+    "MatrixCapsule",
+    "PretextLoss",
+    "Reconstruction",
+    "SS3DCapsNet",
+    "SegCaps2D",
+    "SegCaps3D",
+    "Squash",
+    "UCaps3D",
+    "length",
+    "load_reference_checkpoint",
+    "margin_loss",
+    "masked_reconstruction_loss",
+    "route",
+    "squash",
+]

@@ -1,0 +1,185 @@
+"""Capsule layers. Capsules are ``[B, types, atoms, *grid]``, with a grid of no, two or three axes."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from monai.networks.layers import Act, Conv
+from torch import Tensor, nn
+from torch.nn import functional
+
+from capsule_nets.routing import Agreement, route, squash
+from capsule_nets.routing.em import em_route
+
+Shape = Sequence[int]  # (types, atoms)
+
+
+def channels_last(features: Tensor) -> Tensor:
+    """Convolutions are fastest in this layout, and keep it."""
+    return features.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def crop_like(features: Tensor, other: Tensor, spatial_dims: int) -> Tensor:
+    """Halving an odd size and doubling it again leaves one voxel too many."""
+    for axis in range(-spatial_dims, 0):
+        features = features.narrow(axis, 0, other.shape[axis])
+    return features
+
+
+class Squash(nn.Module):
+    """Eq. 1.2 along ``dim``. In MONAI's activation factory as ``"squash"``, where the channels are one capsule."""
+
+    def __init__(self, dim: int = 1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, capsules: Tensor) -> Tensor:
+        return squash(capsules, self.dim)
+
+
+Act.add_factory_class("squash", Squash)
+
+
+class RoutedCapsule(nn.Module):
+    """What all vector capsule layers share: the bias, and routing the votes of a subclass."""
+
+    def __init__(self, parents: Shape, iterations: int, agreement: Agreement) -> None:
+        super().__init__()
+        self.iterations, self.agreement = iterations, agreement
+        self.bias = nn.Parameter(torch.full(tuple(parents), 0.1))
+
+    def vote_spread(self, inputs: int, child_length: float) -> float:
+        """The weights' deviation at which even couplings of ``inputs`` children give a sum of about unit length."""
+        types, atoms = self.bias.shape
+        return types / (child_length * (atoms * inputs) ** 0.5)
+
+    def votes(self, children: Tensor) -> Tensor:
+        """``[B, child types, parent types, parent atoms, *grid]``."""
+        raise NotImplementedError
+
+    def forward(self, children: Tensor) -> Tensor:
+        return route(self.votes(children), self.bias, self.iterations, self.agreement)
+
+
+class LinearCapsule(RoutedCapsule):
+    """Fully connected capsules (section 1.2): one matrix for each pair of child and parent.
+
+    Maps ``[B, *children]`` to ``[B, *parents]``; both are ``(capsules, atoms)``.
+    """
+
+    def __init__(self, children: Shape, parents: Shape, *, iterations: int = 3, agreement: Agreement = "dot") -> None:
+        super().__init__(parents, iterations, agreement)
+        self.weight = nn.Parameter(torch.randn(children[0], *parents, children[1]) * self.vote_spread(children[0], 1))
+
+    def votes(self, children: Tensor) -> Tensor:
+        return torch.einsum("ijoa,bia->bijo", self.weight, children)
+
+
+class ConvCapsule(RoutedCapsule):
+    """Convolutional capsules (Eq. 1.9): each child type casts one vote a parent type from its window.
+
+    Args:
+        spatial_dims: 2 or 3.
+        children: ``(types, atoms)`` of the input.
+        parents: ``(types, atoms)`` of the output.
+        stride: divides the grid, rounding up; or multiplies it, if ``transposed``.
+        transposed: vote by transposed convolution (Eq. 1.13). ``kernel_size - stride`` must be even.
+        shared: one kernel for all child types, in place of one each.
+        vote_bias: add a bias to each vote too, as the 3D-UCaps authors' code does.
+        child_length: the typical length of an input capsule; sets the initial weights.
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        children: Shape,
+        parents: Shape,
+        *,
+        kernel_size: int = 3,
+        stride: int = 1,
+        transposed: bool = False,
+        shared: bool = True,
+        vote_bias: bool = False,
+        iterations: int = 3,
+        agreement: Agreement = "dot",
+        child_length: float = 0.5,
+    ) -> None:
+        super().__init__(parents, iterations, agreement)
+        overhang = kernel_size - (stride if transposed else 1)
+        if overhang < 0 or overhang % 2:
+            raise ValueError(f"kernel_size {kernel_size} cannot be centred: use {kernel_size + 1}.")
+        self.shared = shared
+        groups = 1 if shared else children[0]
+        self.conv = Conv["convtrans" if transposed else "conv", spatial_dims](
+            groups * children[1],
+            groups * parents[0] * parents[1],
+            kernel_size,
+            stride,
+            padding=overhang // 2,
+            groups=groups,
+            bias=vote_bias,
+        )
+        window = (kernel_size / stride if transposed else kernel_size) ** spatial_dims
+        nn.init.normal_(self.conv.weight, std=self.vote_spread(children[0] * window, child_length))
+
+    def votes(self, children: Tensor) -> Tensor:
+        types = children.shape[1]
+        if self.shared:
+            votes = self.conv(channels_last(children.flatten(0, 1))).unflatten(0, (-1, types))
+        else:
+            votes = self.conv(channels_last(children.flatten(1, 2))).unflatten(1, (types, -1))
+        return votes.unflatten(2, self.bias.shape)
+
+
+class MatrixCapsule(nn.Module):
+    """2D convolutional matrix capsules with EM routing. Every capsule in the window is a child, and votes ``M·W``.
+
+    Takes and returns ``[B, types, 17, H, W]``: a 4x4 pose, then the logit of the activation.
+    """
+
+    def __init__(
+        self, in_types: int, out_types: int, *, kernel_size: int = 3, stride: int = 1, iterations: int = 3
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.iterations = kernel_size, stride, iterations
+        children = in_types * kernel_size**2
+        # Near the identity, so that poses keep their size through the mean over the children.
+        self.weight = nn.Parameter(torch.eye(4) + 0.5 * torch.randn(children, out_types, 4, 4))
+        self.beta_a = nn.Parameter(torch.zeros(out_types))
+        self.beta_u = nn.Parameter(torch.zeros(out_types))
+
+    def windows(self, values: Tensor) -> Tensor:
+        """``[B, types, C, H, W]`` to ``[B, children, C, H', W']``. Outside the image, children are inactive."""
+        size, (height, width) = self.kernel_size, values.shape[-2:]
+        padded = functional.pad(values, (size // 2,) * 4)
+        shifts = [(y, x) for y in range(size) for x in range(size)]
+        return torch.cat([padded[..., y : y + height : self.stride, x : x + width : self.stride] for y, x in shifts], 1)
+
+    def forward(self, children: Tensor) -> Tensor:
+        poses = self.windows(children[:, :, :16])
+        activations = self.windows(children[:, :, 16:].sigmoid())[:, :, 0]
+        # Poses are stored transposed, so that Wᵀ·Mᵀ leaves the votes in the order that routing reads.
+        votes = self.weight.flatten(1, 2) @ poses.unflatten(2, (4, 4)).flatten(3)
+        votes = votes.reshape(poses.shape[:2] + (-1, 16) + poses.shape[3:])
+        pose, logits = em_route(votes, activations, self.beta_a, self.beta_u, self.iterations)
+        return torch.cat([pose, logits.unsqueeze(2)], 2)
+
+
+class Reconstruction(nn.Module):
+    """Three 1x1 convolutions that redraw the image from features (Eq. 1.14), and give 0 outside ``mask``."""
+
+    def __init__(self, features: int, hidden: Sequence[int], channels: int, *, bounded: bool = False) -> None:
+        super().__init__()
+        layers = [layer for widths in pairwise([features, *hidden]) for layer in (nn.Linear(*widths), nn.ReLU())]
+        self.layers = nn.Sequential(*layers, nn.Linear(hidden[-1], channels), *([nn.Sigmoid()] if bounded else []))
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """``features`` is ``[B, features, *grid]``; ``mask`` is boolean, ``[B, 1, *grid]``."""
+        voxels = features.movedim(1, -1)
+        if mask is None or mask.is_cuda:  # Counting the mask would make the host wait for the card.
+            drawn = self.layers(voxels).movedim(-1, 1)
+            return drawn if mask is None else drawn * mask
+        chosen = mask.flatten().nonzero()[:, 0]
+        drawn = self.layers(voxels.flatten(0, -2).index_select(0, chosen))
+        image = drawn.new_zeros(mask.numel(), drawn.shape[1]).index_copy(0, chosen, drawn)
+        return image.unflatten(0, voxels.shape[:-1]).movedim(-1, 1)

@@ -1,0 +1,101 @@
+"""The chapter's losses. Labels are class indices, ``[B, 1, *grid]``."""
+
+from collections.abc import Sequence
+
+import torch
+from monai.losses import DiceLoss
+from torch import Tensor, nn
+from torch.nn import functional
+
+from capsule_nets.nets import CapsuleOutput
+from capsule_nets.routing.reference import EPSILON, widened
+
+
+def margin_loss(
+    lengths: Tensor, present: Tensor, *, upper: float = 0.9, lower: float = 0.1, absent_weight: float = 0.5
+) -> Tensor:
+    """Eq. 1.3: ``y max(0, upper − |v|)² + λ (1 − y) max(0, |v| − lower)²``, summed over the classes (axis 1)."""
+    too_short, too_long = (upper - lengths).relu(), (lengths - lower).relu()
+    return (present * too_short.square() + absent_weight * (1 - present) * too_long.square()).sum(1).mean()
+
+
+def masked_reconstruction_loss(reconstruction: Tensor, image: Tensor, mask: Tensor) -> Tensor:
+    """Eq. 1.14: the mean squared error where ``mask`` is set, and 0 for an empty mask."""
+    errors = (widened(reconstruction) - image).square() * mask
+    return errors.sum() / (mask.sum() * image.shape[1]).clamp(min=1)
+
+
+class WeightedTerms(nn.Module):
+    """A weighted sum of losses. ``terms`` keeps the last call's, unweighted, for the log."""
+
+    def __init__(self, **weights: float) -> None:
+        super().__init__()
+        self.weights = weights
+        self.terms: dict[str, Tensor] = {}
+
+    def total(self, terms: dict[str, Tensor]) -> Tensor:
+        self.terms = {name: value.detach() for name, value in terms.items()}
+        return torch.stack([self.weights[name] * value for name, value in terms.items()]).sum()
+
+
+class CapsuleLoss(WeightedTerms):
+    """Eq. 1.16: margin, class-weighted cross-entropy and masked reconstruction, and optionally Dice.
+
+    Given plain logits in place of a :class:`CapsuleOutput`, it has only cross-entropy and Dice.
+
+    Args:
+        cross_entropy: the weight of that term, as are ``dice``, ``margin`` and ``reconstruction``.
+        class_weights: for the cross-entropy, with the background first.
+        margins: the lengths that present and absent capsules should pass.
+    """
+
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        cross_entropy: float = 1.0,
+        dice: float = 0.0,
+        margin: float = 1.0,
+        reconstruction: float = 0.1,
+        class_weights: Sequence[float] | None = None,
+        margins: Sequence[float] = (0.9, 0.1),
+    ) -> None:
+        super().__init__(cross_entropy=cross_entropy, dice=dice, margin=margin, reconstruction=reconstruction)
+        self.register_buffer("class_weights", None if class_weights is None else torch.tensor(class_weights).float())
+        self.upper, self.lower = margins
+        self.dice = DiceLoss(include_background=False, batch=True)
+
+    def forward(self, output: CapsuleOutput | Tensor, label: Tensor) -> Tensor:
+        logits = widened(output.logits if isinstance(output, CapsuleOutput) else output).contiguous()
+        label, log_probabilities = label.long(), logits.log_softmax(1)
+        one_hot = torch.zeros_like(logits).scatter_(1, label, 1)
+        terms = {"cross_entropy": functional.nll_loss(log_probabilities, label[:, 0], self.class_weights)}
+        if self.weights["dice"]:
+            terms["dice"] = self.dice(log_probabilities.exp(), one_hot)
+        if isinstance(output, CapsuleOutput):
+            lengths = output.lengths
+            # On a coarser grid, a class is present by the share of each cell that it fills.
+            present = functional.interpolate(one_hot[:, -lengths.shape[1] :], lengths.shape[2:], mode="area")
+            terms["margin"] = margin_loss(lengths, present, upper=self.upper, lower=self.lower)
+            terms["reconstruction"] = masked_reconstruction_loss(output.reconstruction, output.image, label > 0)
+        return self.total(terms)
+
+
+class PretextLoss(WeightedTerms):
+    """Eq. 1.26, ``‖V_i − V_j‖₂``, kept from collapsing.
+
+    Constant features minimise the distance alone. So it is measured against the features' spread over space,
+    which leaves nothing to gain from shrinking them, and each view's features must also redraw the clean scan.
+    """
+
+    def __init__(self, *, consistency: float = 0.1, reconstruction: float = 1.0) -> None:
+        super().__init__(consistency=consistency, reconstruction=reconstruction)
+
+    def forward(self, output: tuple[Tensor, Tensor], clean: Tensor) -> Tensor:
+        features, redrawn = (widened(tensor) for tensor in output)
+        first, second = features.chunk(2)
+        spread = (features - features.mean(list(range(2, features.ndim)), keepdim=True)).square().mean()
+        distance = (((first - second).square().mean() + EPSILON) / (spread + EPSILON)).sqrt()
+        error = functional.mse_loss(redrawn, torch.cat([clean, clean]))
+        return self.total({"consistency": distance, "reconstruction": error})

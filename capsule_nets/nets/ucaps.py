@@ -1,0 +1,138 @@
+"""3D-UCaps (section 1.4.3): a convolutional stem, a capsule encoder and a convolutional decoder."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Literal
+
+import torch
+from monai.networks.layers import get_act_layer
+from torch import Tensor, nn
+
+from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, channels_last, crop_like
+from capsule_nets.nets import CapsuleOutput
+from capsule_nets.routing import Agreement, length
+
+Norm = Literal["batch", "instance"]
+
+
+class InstanceNorm(nn.Module):
+    """Non-affine. Unlike torch's module, it takes a grid of one voxel and hands the channels back last."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        # group_norm would keep the layout, but in it loses so many digits on the CPU that the gradient is off by 1e-3.
+        return channels_last(torch.instance_norm(features, None, None, None, None, True, 0.0, 1e-5, features.is_cuda))
+
+
+def conv_block(inputs: int, outputs: int, kernel_size: int, dilation: int, norm: Norm, act: str) -> nn.Sequential:
+    if norm not in ("batch", "instance"):
+        raise ValueError(f"norm must be batch or instance, not {norm!r}.")
+    return nn.Sequential(
+        nn.Conv3d(inputs, outputs, kernel_size, padding=dilation * (kernel_size // 2), dilation=dilation, bias=False),
+        nn.BatchNorm3d(outputs) if norm == "batch" else InstanceNorm(),
+        get_act_layer(act),
+    )
+
+
+class UCaps3D(nn.Module):
+    """The defaults are the compact network. ``paper.yaml`` has the chapter's arguments, and
+    :data:`capsule_nets.nets.reference.AUTHORS` those of the authors' code.
+
+    Args:
+        stem_channels: outputs of the stem's convolutions, each with its entry of ``stem_dilations``.
+        primary: ``(types, atoms)`` of the capsules made from the stem's features.
+        encoder: ``(types, atoms)`` of all encoder layers but the last, which has ``out_channels`` types of
+            ``class_atoms``. Every other layer halves the grid, starting with the first.
+        up_channels: outputs of the transposed convolutions, one for each halving.
+        decoder_channels: outputs of the convolutions after them. The last may be left out.
+        shared: one vote kernel for all child types.
+        vote_bias: a bias on each vote.
+        act: an activation of MONAI's factory. ``stem_act`` replaces it at the end of the stem.
+        bounded_reconstruction: end the reconstruction in a sigmoid, for images scaled to [0, 1].
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        stem_channels: Sequence[int] = (16, 16),
+        stem_kernel: int = 3,
+        stem_dilations: Sequence[int] = (1, 1),
+        primary: Shape = (2, 8),
+        primary_kernel: int = 1,
+        encoder: Sequence[Shape] = ((4, 8), (4, 8), (4, 16), (4, 16), (4, 24)),
+        class_atoms: int = 32,
+        up_channels: Sequence[int] = (64, 32, 16),
+        decoder_channels: Sequence[int] = (64, 32, 16),
+        reconstruction_channels: Sequence[int] = (64, 128),
+        shared: bool = True,
+        vote_bias: bool = False,
+        iterations: int = 3,
+        agreement: Agreement = "cosine",
+        norm: Norm = "batch",
+        act: str = "relu",
+        stem_act: str | None = None,
+        bounded_reconstruction: bool = False,
+    ) -> None:
+        super().__init__()
+        if len(encoder) != 2 * len(up_channels) - 1 or len(up_channels) - len(decoder_channels) not in (0, 1):
+            raise ValueError("For n up_channels, give 2n - 1 encoder layers, and n or n - 1 decoder_channels.")
+        acts = [act] * (len(stem_channels) - 1) + [stem_act or act]
+        stem = zip([in_channels, *stem_channels[:-1]], stem_channels, stem_dilations, acts, strict=True)
+        self.stem = nn.Sequential(*(conv_block(i, o, stem_kernel, d, norm, a) for i, o, d, a in stem))
+        self.in_channels, self.stem_channels = in_channels, stem_channels[-1]
+
+        self.primary = ConvCapsule(
+            3,
+            (1, self.stem_channels),
+            primary,
+            kernel_size=primary_kernel,
+            vote_bias=vote_bias,
+            iterations=1,
+            child_length=(self.stem_channels / 2) ** 0.5,
+        )
+        shapes = [primary, *encoder, (out_channels, class_atoms)]
+        self.encoder = nn.ModuleList(
+            ConvCapsule(
+                3,
+                shapes[k],
+                shapes[k + 1],
+                stride=2 - k % 2,
+                shared=shared,
+                vote_bias=vote_bias,
+                iterations=iterations,
+                agreement=agreement,
+            )
+            for k in range(len(shapes) - 1)
+        )
+
+        self.ups, self.decoder = nn.ModuleList(), nn.ModuleList()
+        width = prod(shapes[-1])
+        for level, (up, skip) in enumerate(zip(up_channels, shapes[-3::-2])):
+            self.ups.append(nn.ConvTranspose3d(width, up, 2, 2))
+            width = up + prod(skip)
+            if level < len(decoder_channels):
+                self.decoder.append(conv_block(width, decoder_channels[level], 3, 1, norm, act))
+                width = decoder_channels[level]
+            else:
+                self.decoder.append(nn.Identity())
+        self.head = nn.Conv3d(width, out_channels, 1)
+        self.reconstruct = Reconstruction(width, reconstruction_channels, in_channels, bounded=bounded_reconstruction)
+        # With one input channel only the weights can tell a convolution which layout to write.
+        self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, image: Tensor, label: Tensor | None = None) -> Tensor | CapsuleOutput:
+        capsules = self.primary(self.stem(channels_last(image)).unsqueeze(1))
+        skips = []
+        for index, layer in enumerate(self.encoder):
+            if index % 2 == 0:
+                skips.append(capsules.flatten(1, 2))
+            capsules = layer(capsules)
+        features = capsules.flatten(1, 2)
+        for up, block in zip(self.ups, self.decoder):
+            skip = skips.pop()
+            features = block(torch.cat([crop_like(up(features), skip, 3), skip], 1))
+        logits = self.head(features)
+        if label is None:
+            return logits
+        return CapsuleOutput(logits, length(capsules), self.reconstruct(features, label > 0), image)

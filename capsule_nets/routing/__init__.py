@@ -1,0 +1,85 @@
+"""One routing op for every layer: a fused kernel where there is one, else the definition."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capsule_nets.routing import reference
+from capsule_nets.routing.reference import Agreement, length, squash
+
+__all__ = ["Agreement", "length", "route", "squash"]
+
+KERNEL_DTYPES = {"cpu": (torch.float32, torch.bfloat16)}
+if find_spec("triton"):
+    KERNEL_DTYPES["cuda"] = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def route(votes: Tensor, bias: Tensor, iterations: int = 3, agreement: Agreement = "dot") -> Tensor:
+    """Route ``[B, children, parents, atoms, *grid]`` votes to ``[B, parents, atoms, *grid]`` capsules.
+
+    Computes :func:`reference.route`, but keeps only the votes for the backward pass. It is fastest when the
+    parents and atoms are innermost in memory, as a channels-last convolution leaves them.
+    """
+    if iterations < 1 or agreement not in ("dot", "cosine"):
+        raise ValueError(f"Routing needs iterations >= 1 and agreement dot or cosine, not {iterations}, {agreement}.")
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return reference.route(votes, bias, iterations, agreement)
+    if votes.ndim < 4 or bias.shape != votes.shape[2:4]:
+        raise ValueError(f"Votes [B, children, parents, atoms, ...] {votes.shape} do not fit the bias {bias.shape}.")
+    if votes.dtype not in KERNEL_DTYPES.get(votes.device.type, ()) or votes.numel() == 0:
+        return reference.route(votes, bias, iterations, agreement)
+    by_position = votes.unsqueeze(-1).flatten(4).movedim(4, 1)
+    capsules = fused_route(by_position, bias.float(), iterations, agreement == "cosine")
+    return capsules.movedim(1, 3).reshape(votes.shape[:1] + votes.shape[2:])
+
+
+def kernel_for(votes: Tensor) -> ModuleType:
+    """Imported on first use, so that importing the package loads neither Numba nor Triton."""
+    return import_module(f"{__name__}.{votes.device.type}")
+
+
+def packed(votes: Tensor) -> Tensor:
+    """Votes ``[B, positions, children, parents, atoms]`` in one of the two layouts that the kernels read."""
+    return votes if votes.transpose(1, 2).is_contiguous() else votes.contiguous()
+
+
+@torch.library.custom_op("capsule_nets::route", mutates_args=())
+def fused_route(votes: Tensor, bias: Tensor, iterations: int, cosine: bool) -> Tensor:
+    """``[B, positions, children, parents, atoms]`` to ``[B, positions, parents, atoms]``."""
+    capsules = empty_capsules(votes)
+    kernel_for(votes).forward(packed(votes), bias.contiguous(), capsules, iterations, cosine)
+    return capsules
+
+
+@torch.library.custom_op("capsule_nets::route_backward", mutates_args=())
+def fused_route_backward(
+    votes: Tensor, bias: Tensor, grad: Tensor, iterations: int, cosine: bool
+) -> tuple[Tensor, Tensor]:
+    return kernel_for(votes).backward(packed(votes), bias.contiguous(), grad.contiguous(), iterations, cosine)
+
+
+def empty_capsules(votes: Tensor, *_: Any) -> Tensor:
+    return votes.new_empty(votes.shape[:2] + votes.shape[3:])
+
+
+def empty_gradients(votes: Tensor, bias: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    votes = packed(votes)
+    return votes.new_empty_strided(votes.shape, votes.stride()), bias.new_empty(bias.shape)
+
+
+def keep_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def gradients(ctx: Any, grad: Tensor) -> tuple:
+    return *fused_route_backward(*ctx.saved_tensors, grad, *ctx.options), None, None
+
+
+fused_route.register_fake(empty_capsules)
+fused_route_backward.register_fake(empty_gradients)
+fused_route.register_autograd(gradients, setup_context=keep_inputs)
