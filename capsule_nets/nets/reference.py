@@ -69,7 +69,9 @@ def load_reference_checkpoint(path: str | PathLike) -> UCaps3D:
         weights[name] = tensor[:, :, 0, 0, 0] if is_matrix else tensor
     try:
         shared = len(weights["encoder.0.conv.weight"]) == weights["encoder.0.bias"].numel()
-        network = UCaps3D(weights["stem.0.0.weight"].shape[1], len(weights["head.bias"]), **AUTHORS | {"shared": shared})
+        network = UCaps3D(
+            weights["stem.0.0.weight"].shape[1], len(weights["head.bias"]), **AUTHORS | {"shared": shared}
+        )
         network.load_state_dict(weights)
     except (KeyError, RuntimeError) as error:
         raise ValueError(f"{path} is not a checkpoint of the authors' 3D-UCaps: {error}") from error

@@ -51,7 +51,11 @@ class SegCaps(nn.Module):
         super().__init__()
         shapes = [(1, stem_channels), *encoder]
         skips = shapes[-3::-2]
-        if len(encoder) % 2 or len(decoder) != len(encoder) - 1 or [s[1] for s in skips] != [d[1] for d in decoder[::2]]:
+        if (
+            len(encoder) % 2
+            or len(decoder) != len(encoder) - 1
+            or [s[1] for s in skips] != [d[1] for d in decoder[::2]]
+        ):
             raise ValueError("Give 2n encoder and 2n - 1 decoder layers, with equal atoms where they are joined.")
         dims = self.spatial_dims
         capsule = partial(ConvCapsule, dims, kernel_size=kernel_size, iterations=iterations, agreement=agreement)

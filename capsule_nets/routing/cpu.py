@@ -212,7 +212,9 @@ def differentiate_tile(tile: Tile, job: Job) -> None:
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def work(first: int, end: int, memory: Any, job: Job, votes: Any, bias: Any, capsules: Any, out: Any, sums: Any) -> None:
+def work(
+    first: int, end: int, memory: Any, job: Job, votes: Any, bias: Any, capsules: Any, out: Any, sums: Any
+) -> None:
     """Route a range of tiles into ``capsules``. Given room in ``out`` and ``sums``, read the output's gradient from
     ``capsules`` instead, and write the votes' gradient and each tile's share of the bias's."""
     tile, width = carve(memory, job), job.parents * job.atoms

@@ -46,7 +46,9 @@ def shrink(total: tl.tensor, TO_UNIT: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def couple(votes: tl.tensor, target: tl.tensor, is_parent: tl.tensor, COSINE: tl.constexpr, ROUND: tl.constexpr) -> tuple:
+def couple(
+    votes: tl.tensor, target: tl.tensor, is_parent: tl.tensor, COSINE: tl.constexpr, ROUND: tl.constexpr
+) -> tuple:
     """The couplings, the logits and the votes' scale."""
     scale = tl.rsqrt(over_atoms(votes * votes) + EPSILON) if COSINE else 1.0
     logits = over_atoms(votes * target) * scale

@@ -1,0 +1,1 @@
+"""The bundles and the data set overlays, as package data."""

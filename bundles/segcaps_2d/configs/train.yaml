@@ -1,0 +1,30 @@
+# 2D-SegCaps, compact enough for a laptop. docs/options.md lists the settings that all bundles share.
+max_steps: 600
+batch_size: 16
+learning_rate: 0.005
+spatial_dims: 2
+slices: 5 # Multi-SegCaps sees two slices on either side.
+
+network_def:
+  _target_: capsule_nets.SegCaps2D
+  in_channels: "@in_channels"
+  out_channels: "@out_channels"
+
+loss:
+  _target_: capsule_nets.CapsuleLoss
+  cross_entropy: 1.0
+  class_weights: "@class_weights"
+  dice: 1.0
+  margin: 0.1
+  reconstruction: 0.01
+
+optimizer:
+  _target_: torch.optim.AdamW
+  params: $@network_def.parameters()
+  lr: "@learning_rate"
+  betas: [0.9, 0.99]
+  weight_decay: 0.01
+  fused: true
+
+run:
+  _target_: capsule_nets.workflows.train

@@ -1,0 +1,35 @@
+# SS-3DCapsNet, compact enough for a laptop. docs/options.md lists the settings that all bundles share.
+max_steps: 600
+batch_size: 2
+learning_rate: 0.005
+
+network_def:
+  _target_: capsule_nets.SS3DCapsNet
+  in_channels: "@in_channels"
+  out_channels: "@out_channels"
+
+loss:
+  _target_: capsule_nets.CapsuleLoss
+  cross_entropy: 1.0
+  class_weights: "@class_weights"
+  dice: 1.0
+  margin: 0.1
+  reconstruction: 0.01
+
+optimizer:
+  _target_: torch.optim.AdamW
+  params: $@network_def.parameters()
+  lr: "@learning_rate"
+  betas: [0.9, 0.99]
+  weight_decay: 0.01
+  fused: true
+
+# Unless --pretrained names a run of pretrain.yaml, each fold pre-trains first, without the people it scores.
+pretrain_steps: 200
+pretext_loss:
+  _target_: capsule_nets.PretextLoss
+  consistency: 0.1
+  reconstruction: 1.0
+
+run:
+  _target_: capsule_nets.workflows.train

@@ -1,0 +1,189 @@
+"""From what MONAI's bundle runner read to checked settings, and from a user's mistake to one clear message."""
+
+import difflib
+import functools
+import inspect
+import logging
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import yaml
+from monai.bundle import ConfigParser, ConfigWorkflow
+
+from capsule_transforms.errors import InputError
+
+Settings = dict[str, Any]
+
+DEFAULTS: dict[str, Settings] = yaml.safe_load(Path(__file__).with_name("defaults.yaml").read_bytes())
+RUNNER_KEYS = {"_meta_", "imports", "initialize", "run", "finalize"}
+PATH_KEYS = ("bundle_root", "dataset_dir", "output_dir", "pretrained")
+TEXT_KEYS = {
+    *PATH_KEYS,
+    *("_meta_", "channels", "labels", "channel_suffixes", "label_suffix", "subject_pattern", "held_out"),
+}
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def is_whole(value: Any, least: int) -> bool:
+    return type(value) is int and value >= least
+
+
+def is_number(value: Any, least: float = 0, most: float = math.inf) -> bool:
+    return type(value) in (int, float) and least <= value <= most and math.isfinite(value)
+
+
+def is_list(value: Any, fits: Callable[[Any], bool], lengths: tuple[int, ...] = ()) -> bool:
+    return isinstance(value, list) and all(map(fits, value)) and (not lengths or len(value) in lengths)
+
+
+def one_of(*choices: Any) -> tuple[str, Callable]:
+    return " or ".join(map(str, choices)), lambda value: value in choices
+
+
+RULES: dict[tuple[str, ...], tuple[str, Callable]] = {
+    ("max_steps", "batch_size", "slices"): ("a whole number above 0", lambda value: is_whole(value, 1)),
+    ("seed", "val_interval", "early_stop", "pretrain_steps"): ("a whole number", lambda value: is_whole(value, 0)),
+    ("folds",): ("a whole number above 1", lambda value: is_whole(value, 2)),
+    ("fold",): ("a fold's number, or all", lambda value: value == "all" or is_whole(value, 0)),
+    ("learning_rate", "class_balance", "memory_gb"): ("a number, 0 or more", is_number),
+    ("foreground_share",): ("a number from 0 to 1", lambda value: is_number(value, 0, 1)),
+    ("overlap",): ("a number from 0 to 0.95", lambda value: is_number(value, 0, 0.95)),
+    ("patch_size",): ("a list such as [64,64,64]", lambda value: is_list(value, lambda n: is_whole(n, 1), (2, 3))),
+    ("spacing",): ("a list such as [1,1,2.5]", lambda value: is_list(value, lambda n: is_number(n, 1e-6), (3,))),
+    ("channels", "channel_suffixes", "held_out"): ("a list of names", lambda value: isinstance(value, list)),
+    ("label_aliases", "patch_sizes"): ("a mapping", lambda value: isinstance(value, dict)),
+    ("probabilities", "include_seen", "analyze_masks"): one_of(True, False),
+    ("ensemble",): ("true, false or a list of runs", lambda value: isinstance(value, list) or value in (True, False)),
+    ("split",): one_of("subject", "paper"),
+    ("precision",): one_of("auto", "fp32", "bf16"),
+    ("spatial_dims",): one_of(2, 3),
+    ("slice_axis",): one_of(0, 1, 2),
+}
+
+
+def defaults(*sections: str) -> Settings:
+    return deepcopy({key: value for section in sections for key, value in DEFAULTS[section].items()})
+
+
+def calling_workflow() -> ConfigWorkflow:
+    """MONAI tells a config's ``run`` nothing of the config. Finding mistyped keys and storing a run need all of it."""
+    frame = inspect.currentframe()
+    while frame:
+        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
+            return workflow
+        frame = frame.f_back
+    raise RuntimeError("Call this as the `run` of a bundle config, with `monai.bundle.run`.")
+
+
+def entry_point(command: Callable[[Settings, Path], None]) -> Callable[[], None]:
+    """Make ``command(given settings, config folder)`` the ``run`` of a config. It exits with a message on a mistake."""
+
+    @functools.wraps(command)
+    def run() -> None:
+        for name in ("capsule_nets", "capsule_transforms"):
+            if not (logger := logging.getLogger(name)).hasHandlers():
+                logger.addHandler(logging.StreamHandler())
+            logger.setLevel(logging.INFO)
+        workflow = calling_workflow()
+        try:
+            command(deepcopy(workflow.parser.get()), workflow.config_root_path)
+        except InputError as error:
+            sys.exit(f"Error: {error}")
+        except OSError as error:
+            sys.exit(f"Error: {error}. Check that path and the free space, and run the same command again.")
+        except KeyboardInterrupt:
+            print("\nInterrupted. The same command resumes.", file=sys.stderr)
+            sys.exit(130)
+
+    return run
+
+
+def as_meant(value: Any) -> Any:
+    """The command line leaves ``false`` a string, and YAML does the same to ``1e-4``."""
+    if isinstance(value, Mapping):
+        return {key: as_meant(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_meant(each) for each in value]
+    if isinstance(value, str):
+        value = float(value) if NUMBER.fullmatch(value) else WORDS.get(value.lower(), value)
+    return value
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from strings(each)
+
+
+def settle(given: Settings, known: Settings, config_folder: Path) -> Settings:
+    """``given`` over ``known``, checked. A key that nothing reads is a typing mistake."""
+    merged = known | {key: value if key in TEXT_KEYS else as_meant(value) for key, value in given.items()}
+    referenced = {name for text in strings(merged) for name in re.findall(r"@(\w+)", text)}
+    for key in given.keys() - known.keys() - referenced - RUNNER_KEYS:
+        close = difflib.get_close_matches(str(key), known, 1)
+        raise InputError(
+            f"There is no setting --{key} here. " + (f"Did you mean --{close[0]}?" if close else "Remove it.")
+        )
+    if not merged["dataset_dir"] or merged["dataset_dir"] is True:
+        raise InputError("No data was given. Set --dataset_dir.")
+    merged["bundle_root"] = merged["bundle_root"] or config_folder.absolute().parent
+    ruled = {key: rule for keys, rule in RULES.items() for key in keys}
+    for key in (key for key in merged if key in ruled or key in PATH_KEYS):
+        value = merged[key]
+        if isinstance(value, str) and value.startswith(("@", "$")):
+            value = merged[key] = as_meant(build(ConfigParser(deepcopy(merged)), key))
+        if key in PATH_KEYS:  # MONAI rewrites every # as ::.
+            merged[key] = None if value in (None, "null") else str(Path(str(value).replace("::", "#")).expanduser())
+        elif value is not None or defaults(*DEFAULTS).get(key) is not None:
+            if isinstance(value, float) and value.is_integer():
+                value = merged[key] = int(value)
+            if not ruled[key][1](value):
+                raise InputError(f"--{key} is {value!r}. Set it to {ruled[key][0]}.")
+    return merged
+
+
+def parser_for(settings: Settings, **values: Any) -> ConfigParser:
+    """Users' names stay out: MONAI would evaluate one that starts with ``$``."""
+    config = {key: value for key, value in settings.items() if key in PATH_KEYS or key not in TEXT_KEYS}
+    return ConfigParser(deepcopy(config) | values)
+
+
+def root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(str(error).split()).rstrip(".")
+
+
+def build(parser: ConfigParser, key: str) -> Any:
+    try:
+        return parser.get_parsed_content(key)
+    except (RuntimeError, KeyError, ValueError, ImportError) as error:
+        raise InputError(f"{key} cannot be built: {root_cause(error)}. Correct that entry or its override.") from error
+
+
+def spelled_out(parser: ConfigParser, key: str) -> Any:
+    """An entry that stands alone: references filled in, and with this package's default arguments written out, so
+    that a later release with other defaults builds the same thing."""
+    value = parser[key]
+    if isinstance(value, str) and re.fullmatch(r"@[\w:]+", value):
+        return spelled_out(parser, value[1:])
+    if isinstance(value, str) and value.startswith("$") and "@" in value:
+        return build(parser, key)
+    if isinstance(value, list):
+        return [spelled_out(parser, f"{key}::{index}") for index in range(len(value))]
+    if not isinstance(value, dict):
+        return value
+    entry = {name: spelled_out(parser, f"{key}::{name}") for name in value}
+    if str(entry.get("_target_")).startswith("capsule_nets."):
+        for name, parameter in inspect.signature(type(build(parser, key))).parameters.items():
+            if parameter.default is not parameter.empty:
+                entry.setdefault(name, as_meant(parameter.default))
+    return entry

@@ -1,0 +1,81 @@
+# What all bundles share. A bundle's configs, overlays and the command line replace any entry of these sections.
+
+# Every command.
+common:
+  bundle_root: null # The folder above the first config file.
+  dataset_dir: null
+  output_dir: null # runs/BUNDLE, masks or evaluation.
+  device: auto # CUDA where there is one. Or cpu, cuda, cuda:1.
+  precision: auto # bf16 where the hardware has instructions for it. Or fp32, bf16.
+  overlap: 0.25 # Of neighbouring windows at inference.
+
+# What a data set overlay sets. Whatever is null comes from the data.
+data:
+  create_dataset: null # Called with dataset_dir when that folder is missing.
+  channels: null # Names, such as [T1, T2]. One called CT is normalised as Hounsfield units.
+  labels: null # From value to name.
+  label_aliases: {} # Other values that some files use for the same labels.
+  channel_suffixes: [] # Where each channel has a file: NAME + suffix.
+  label_suffix: null # Where labels lie among the images: NAME + suffix.
+  analyze_masks: false # Also write each mask as Analyze, named with label_suffix.
+  subject_pattern: null # A regular expression whose first group finds the person in a case's name.
+  held_out: [] # Names of a fixed test set, in place of folds.
+  spacing: null # Millimetres along R, A and S.
+  patch_sizes: {} # For each protocol.
+
+training:
+  fold: 0 # Or all: train on every case, and score none.
+  folds: 4
+  split: subject # Or paper.
+  seed: 0
+  protocol: compact # Chooses among the data set's patch_sizes.
+  patch_size: null
+  spatial_dims: 3 # 2 trains the network on slices.
+  slices: 1 # Adjacent slices that a 2D network takes as channels.
+  slice_axis: null # 0, 1 or 2 for R, A or S.
+  foreground_share: 0.5 # Of the patches.
+  augmentation: null # A dictionary transform of a patch's image and label.
+  class_balance: 0.0 # class_weights are 1 / frequency to this power.
+  val_interval: 0 # Steps between scores on a tenth of the training people. The best weights are kept. 0: the last.
+  early_stop: 0 # Stop after so many steps without a better validation score.
+  memory_gb: 2.0 # Of prepared cases kept on the device. The rest are read from disk.
+
+  # Set by each bundle.
+  network_def: null
+  loss: null
+  optimizer: null
+  max_steps: null
+  batch_size: null
+  learning_rate: null
+
+  # Set from the data, for use as "@in_channels".
+  in_channels: null
+  out_channels: null
+  class_weights: null
+
+  # Any torch scheduler, stepped once a step; ReduceLROnPlateau once a validation.
+  lr_scheduler: "@one_cycle"
+  one_cycle:
+    _target_: capsule_nets.workflows.one_cycle
+    optimizer: "@optimizer"
+    steps: "@max_steps"
+  on_plateau: # The chapter's.
+    _target_: torch.optim.lr_scheduler.ReduceLROnPlateau
+    optimizer: "@optimizer"
+    mode: max
+    factor: 0.05
+    patience: $50000 // max(@val_interval, 1)
+
+  # For networks with a pretext task.
+  pretrained: null # A pre-training run's folder.
+  pretrain_steps: 0
+  pretext_loss: null
+
+inference:
+  network_def: null
+  inferer: null
+  ensemble: false # true: average the folds of a cross-validation. Or a list of run folders.
+  probabilities: false # Also write NAME_prob.nii.gz, with the classes on the last axis.
+
+evaluation:
+  include_seen: false # Also score the scans that the model was trained on.

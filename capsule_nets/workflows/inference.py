@@ -1,0 +1,113 @@
+"""Using a trained run: segmenting scans, and scoring it on labelled cases."""
+
+import logging
+from pathlib import Path
+
+from tqdm import tqdm
+
+from capsule_nets.workflows.config import Settings, defaults, entry_point, settle
+from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
+from capsule_nets.workflows.run_folder import RunFolder, read_record
+from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show
+from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
+from capsule_nets.workflows.study import digest_of, file_digest, layout_of, open_data_set
+from capsule_transforms.cases import DataSet, Layout, find_inputs
+from capsule_transforms.errors import InputError, Problems
+from capsule_transforms.files import read_json
+from capsule_transforms.masks import MaskFolder
+from capsule_transforms.plan import Plan
+from capsule_transforms.preprocess import model_shape
+from capsule_transforms.survey import check_labels, survey
+
+logger = logging.getLogger(__name__)
+
+
+def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Settings, list[Path], Segmenter]:
+    if "optimizer" in given:  # MONAI's habit is train.yaml, then evaluate.yaml. The run knows its own network.
+        given = {key: value for key, value in given.items() if key not in defaults("training")}
+    known = defaults("common", "data", "inference", *sections)
+    root = Path(settle(given, known, config_folder)["bundle_root"])
+    settings = settle(stored_settings(root) | given, known, config_folder)
+    reuse_freed_memory()
+    hardware = Hardware.choose(settings["device"], settings["precision"])
+    if not settings["ensemble"]:
+        return settings, [root], Segmenter([Model.load(root, hardware, settings)])
+    if isinstance(settings["ensemble"], list):
+        runs = [Path(str(run)) for run in settings["ensemble"]]
+    elif read_record(root).get("command") == "cross_validate":
+        runs = [root / f"fold_{fold}" for fold in range(len(read_json(root / "folds.json")))]
+    else:
+        raise InputError(f"{root} has no folds. Give a cross-validation's folder, or --ensemble \"['RUN', 'RUN']\".")
+    return settings, runs, Segmenter([Model.load(run, hardware, {"overlap": settings["overlap"]}) for run in runs])
+
+
+def input_layout(settings: Settings, plan: Plan) -> Layout:
+    """As in training, unless the settings say otherwise. nnU-Net's numbering is open to any model of several channels."""
+    given, stored = layout_of(settings), plan.layout
+    return Layout(
+        given.channel_suffixes or stored.channel_suffixes,
+        given.label_suffix or stored.label_suffix,
+        stored.numbered_channels or len(plan.channels) > 1,
+    )
+
+
+@entry_point
+def predict(given: Settings, config_folder: Path) -> None:
+    """Write a mask for each scan. A bad file does not stop the others, but is listed, and the exit status is 1."""
+    settings, _, segmenter = load_runs(given, config_folder)
+    masks = MaskFolder(Path(settings["output_dir"] or "masks"), segmenter.plan.analyze_suffix)
+    problems, done = Problems(), 0
+    layout = input_layout(settings, segmenter.plan)
+    cases = find_inputs(Path(settings["dataset_dir"]), layout, problems, skip=masks.folder)
+    for case in tqdm(cases, "Segmenting", unit="scan", delay=2):
+        with problems.collected():
+            scan = segmenter.read(case)
+            classes, probabilities = segmenter.segment(scan, settings["probabilities"])
+            masks.save(case.name, scan, segmenter.values[classes], probabilities)
+            done += 1
+    outcome = f"Wrote {done} mask{'' if done == 1 else 's'} to {masks.folder}."
+    problems.raise_if_any(outcome)
+    print(outcome, flush=True)
+
+
+def check_same_meaning(data: DataSet, plan: Plan, source: str) -> None:
+    """Names need not match the model's, but a name that does must stand in the same place."""
+    pairs = (data.labels or {}, plan.labels), (dict(enumerate(data.channels or ())), dict(enumerate(plan.channels)))
+    for theirs, ours in pairs:
+        names = {name.casefold() for name in ours.values()}
+        if any(
+            name.casefold() in names and ours.get(k, "").casefold() != name.casefold() for k, name in theirs.items()
+        ):
+            raise InputError(f"{source} has {theirs}, but the model has {ours}. Renumber the data to match.")
+
+
+@entry_point
+def evaluate(given: Settings, config_folder: Path) -> None:
+    """Score a run on a labelled data set, leaving out the scans that it was trained on."""
+    settings, runs, segmenter = load_runs(given, config_folder, "evaluation")
+    plan = segmenter.plan
+    folder = RunFolder(Path(settings["output_dir"] or "evaluation"), "evaluate", settings)
+    data = open_data_set(settings, input_layout(settings, plan))
+    check_same_meaning(data, plan, settings["dataset_dir"])
+    with folder.locked():
+        facts = survey(data.labelled, len(plan.channels), data.problems)
+        check_labels(facts, plan.labels, plan.label_aliases, data.problems)
+        for each in facts:
+            with data.problems.collected():
+                model_shape(each.case.images[0], each.shape, each.spacing, plan)
+        data.problems.raise_if_any("Nothing was scored.")
+        trained_on = {digest for run in runs for digest in read_record(run).get("seen", ())}
+        seen = [each.case.name for each in facts if each.image_digest in trained_on]
+        cases = [each.case for each in facts if settings["include_seen"] or each.image_digest not in trained_on]
+        if not cases:
+            raise InputError("The model was trained on all of these scans. Give others, or set --include_seen true.")
+        if left_out := len(facts) - len(cases):
+            logger.info("Leaving out %d cases that the model was trained on.", left_out)
+        folder.claim(digest_of(facts, [file_digest(run / "models/model.pt") for run in runs]))
+        if not folder.is_finished:
+            results = Results(seen=seen if settings["include_seen"] else [])
+            score_cases(cases, segmenter, folder.path)
+            gather(results, cases, folder.path)
+            about = {"model": ", ".join(map(str, runs)), "cases left out, as seen in training": left_out}
+            publish(folder, results, cases, plan, about)
+    show(folder.path)

@@ -1,0 +1,111 @@
+"""An output folder belongs to one command's settings and data, and to one process at a time."""
+
+import io
+import json
+import pickle
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from capsule_nets.workflows.config import DEFAULTS, RUNNER_KEYS, Settings, defaults
+from capsule_transforms.errors import InputError
+from capsule_transforms.files import read_json, write_atomically, write_json
+
+FORMAT_VERSION = 1
+# These do not change the result. The data and any pre-trained weights are compared by content, not by path.
+FREE_KEYS = {"bundle_root", "dataset_dir", "output_dir", "pretrained", "create_dataset", "device", "memory_gb"}
+OUTPUTS = ("configs", "models", "predictions", "checkpoint.pt", "metrics.json", "metrics.csv", "report.html")
+
+
+def save_tensors(path: Path, content: dict) -> None:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def load_tensors(path: Path) -> dict:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError, OSError, IndexError, KeyError) as error:
+        raise InputError(f"{path} is missing, damaged or holds more than tensors. Copy it again.") from error
+
+
+def load_weights(network: torch.nn.Module, weights: dict, source: Path) -> None:
+    try:
+        network.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        cause = "".join(str(error).splitlines()[1:2]).strip()[:200]
+        raise InputError(f"{source} does not fit the network ({cause}) Use the network_def that trained it.") from error
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise InputError(f"{source} holds NaN or infinite weights. Train again.")
+
+
+def read_record(folder: Path) -> dict:
+    """run.json: what made a folder, and from which scans."""
+    record = read_json(folder / "run.json") if (folder / "run.json").is_file() else {}
+    if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {record['format_version']}, from a later release. Upgrade capsule-nets.")
+    return record
+
+
+class RunFolder:
+    def __init__(self, path: Path, command: str, settings: Settings) -> None:
+        self.path, self.command = path, command
+        kept = {key: value for key, value in settings.items() if key not in FREE_KEYS | RUNNER_KEYS}
+        self.settings = json.loads(json.dumps(kept, default=repr))
+        self.checkpoint, self.spill = path / "checkpoint.pt", path / ".prepared"
+        self.check()
+
+    def check(self) -> dict:
+        record = read_record(self.path)
+        if not record:
+            if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
+                raise self.refusal(f"already holds {taken[0]}")
+            return record
+        if record.get("command") != self.command:
+            raise self.refusal(f"holds a run of {record.get('command')}, not of {self.command}")
+        stored = defaults(*DEFAULTS) | record["settings"]  # Settings added by a later release had their default.
+        for key in sorted(self.settings.keys() | record["settings"].keys()):
+            if stored.get(key) != self.settings.get(key):
+                raise self.refusal(f"holds a run with {key} = {stored.get(key)}, not {self.settings.get(key)}")
+        return record
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(f"{self.path} {cause}. Nothing was changed. Choose another --output_dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when the process dies, however it dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise self.refusal("is in use by another process") from error
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.spill, ignore_errors=True)
+            lock.release()
+
+    def claim(self, inputs: str, **more: Any) -> None:
+        """Call under the lock, once all checks have passed. ``inputs`` is a digest of the data and weights."""
+        record = self.check()
+        if not record:
+            header = {"format_version": FORMAT_VERSION, "command": self.command, "inputs": inputs}
+            write_json(self.path / "run.json", header | {"settings": self.settings} | more)
+        elif record["inputs"] != inputs:
+            raise self.refusal("holds a run on other scans, labels or weights than these")
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / "metrics.json").is_file()
+
+    def finish(self, metrics: dict) -> None:
+        write_json(self.path / "metrics.json", metrics)
+        self.checkpoint.unlink(missing_ok=True)

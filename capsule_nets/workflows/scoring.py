@@ -1,0 +1,97 @@
+"""Segmenting labelled cases into a run folder, and publishing their scores."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from nibabel.orientations import apply_orientation
+from tqdm import tqdm
+
+from capsule_nets.workflows.metrics import Score, mean_and_deviation, score_case, summarise
+from capsule_nets.workflows.report import draw_slices, text_table, write_csv, write_report
+from capsule_nets.workflows.run_folder import RunFolder
+from capsule_nets.workflows.segmenter import Segmenter
+from capsule_transforms.cases import Case
+from capsule_transforms.files import read_json, write_json
+from capsule_transforms.labels import read_classes
+from capsule_transforms.masks import MaskFolder
+from capsule_transforms.plan import Plan
+from capsule_transforms.survey import read_image
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Results:
+    scores: list[Score] = field(default_factory=list)
+    masks: dict[str, Path] = field(default_factory=dict)
+    folds: dict[str, int] = field(default_factory=dict)
+    seen: list[str] = field(default_factory=list)  # Scored cases whose image the model was trained on.
+    histories: dict[str, list] = field(default_factory=dict)
+
+
+def score_against_truth(case: Case, segmenter: Segmenter, masks: MaskFolder | None = None) -> list[Score]:
+    plan, scan = segmenter.plan, segmenter.read(case, quiet=True)
+    assert case.label
+    classes = segmenter.segment(scan)[0]
+    if masks:
+        masks.save(case.name, scan, segmenter.values[classes])
+    truth = read_classes(case.label, scan, plan.labels, plan.label_aliases)
+    return score_case(case.name, truth, classes, scan.affine, list(plan.labels.values()), distances=bool(masks))
+
+
+def validation_dice(cases: Sequence[Case], segmenter: Segmenter) -> float:
+    return summarise([score for case in cases for score in score_against_truth(case, segmenter)])["mean_dice"] or 0.0
+
+
+def score_cases(cases: Sequence[Case], segmenter: Segmenter, folder: Path) -> None:
+    """Each case's scores are stored beside its mask as soon as they are known, so that a crash loses one case."""
+    masks = MaskFolder(folder / "predictions", segmenter.plan.analyze_suffix)
+    for case in tqdm(cases, "Scoring", unit="case", leave=False, delay=2):
+        if not (path := masks.folder / f"{case.name}_scores.json").is_file():
+            scores = score_against_truth(case, segmenter, masks)
+            write_json(path, {label: [None if np.isnan(v) else v for v in values] for _, label, *values in scores})
+
+
+def gather(results: Results, cases: Sequence[Case], folder: Path) -> None:
+    masks = MaskFolder(folder / "predictions")
+    for case in cases:
+        stored = read_json(masks.folder / f"{case.name}_scores.json")
+        results.scores += [
+            Score(case.name, label, *np.array(values, float).tolist()) for label, values in stored.items()
+        ]
+        results.masks[case.name] = masks.mask_path(case.name)
+
+
+def examples(results: Results, cases: Mapping[str, Case], plan: Plan) -> list[dict]:
+    by_case = defaultdict(list)
+    for score in results.scores:
+        by_case[score.case].append(score.dice)
+    means = ((mean_and_deviation(values)[0], name) for name, values in by_case.items())
+    ranked = sorted((dice, name) for dice, name in means if dice is not None)
+    places = {0: "Worst", len(ranked) // 2: "Median", len(ranked) - 1: "Best"} if ranked else {}
+    drawn = []
+    for place, rank in sorted(places.items(), reverse=True):
+        dice, name = ranked[place]
+        scan, label = read_image(cases[name], len(plan.channels), quiet=True), cases[name].label
+        assert label
+        volumes = (read_classes(path, scan, plan.labels, plan.label_aliases) for path in (label, results.masks[name]))
+        picture = draw_slices(scan.upright(), *(apply_orientation(each, scan.orientation) for each in volumes))
+        drawn.append({"rank": rank, "case": name, "dice": dice, "picture": picture})
+    return drawn
+
+
+def publish(folder: RunFolder, results: Results, cases: Sequence[Case], plan: Plan, about: dict) -> None:
+    """Write metrics.csv and report.html, then metrics.json, which marks the run as finished."""
+    summary = summarise(results.scores) | {"seen": results.seen, "run": about}
+    write_csv(folder.path / "metrics.csv", sorted(results.scores, key=lambda score: score.case), results.folds)
+    shown = examples(results, {case.name: case for case in cases}, plan)
+    write_report(folder.path / "report.html", summary, results.histories, shown, about)
+    folder.finish(summary)
+
+
+def show(folder: Path) -> None:
+    print(f"\nReport: {folder / 'report.html'}\n{text_table(read_json(folder / 'metrics.json'))}", flush=True)

@@ -1,0 +1,175 @@
+"""Training one fold, and cross-validating over all of them."""
+
+import logging
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from capsule_nets.workflows.bundle import write_bundle
+from capsule_nets.workflows.config import Settings, build, entry_point, parser_for, spelled_out
+from capsule_nets.workflows.engine import Training
+from capsule_nets.workflows.hardware import Hardware
+from capsule_nets.workflows.pretraining import load_stem, pretrain_fold, stem_file
+from capsule_nets.workflows.recipe import checked_inferer, make_patches, recipe_parser, training_settings
+from capsule_nets.workflows.run_folder import RunFolder, load_weights, read_record
+from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show, validation_dice
+from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
+from capsule_nets.workflows.study import Study, file_digest, layout_of, open_data_set
+from capsule_transforms.errors import InputError
+from capsule_transforms.files import read_json, write_json
+from capsule_transforms.folds import set_aside
+from capsule_transforms.survey import Facts
+
+logger = logging.getLogger(__name__)
+
+
+def pretrains(settings: Settings) -> bool:
+    return bool(settings["pretrain_steps"] and not settings["pretrained"])
+
+
+def given_stem(study: Study, held_out: list[Facts]) -> dict | None:
+    if not (path := study.settings["pretrained"]):
+        return None
+    stem = load_stem(stem_file(path))
+    if seen := study.off_limits(held_out) & set(stem["seen"]):
+        raise InputError(
+            f"{path} was pre-trained on {len(seen)} scans of the held-out people, so the score would not be fair. "
+            "Leave out --pretrained, and each fold pre-trains without them."
+        )
+    return stem
+
+
+def inputs_digest(study: Study) -> str:
+    return study.digest(study.settings["pretrained"] and file_digest(stem_file(study.settings["pretrained"])))
+
+
+def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
+    """Call under the folder's lock."""
+    started, settings = time.monotonic(), study.settings
+    fold = settings["fold"]
+    available, held_out = study.split(fold)
+    training, validation = (
+        set_aside(available, settings["subject_pattern"]) if settings["val_interval"] else (available, [])
+    )
+    plan = study.plan(available)
+    parser = recipe_parser(study, training, plan)
+    fitting = Training(parser, hardware, folder)
+    network = fitting.network
+    inference = {"network_def": spelled_out(parser, "network_def"), "inferer": checked_inferer(network, plan, hardware)}
+    build(parser, "augmentation")
+    if stem := given_stem(study, held_out):
+        load_weights(getattr(network, "stem", network), stem["stem"], stem_file(settings["pretrained"]))
+    seen = {each.image_digest for each in available} | set(stem["seen"] if stem else ())
+    if pretrains(settings):
+        seen |= {each.image_digest for each in study.unlabelled} - study.off_limits(held_out)
+    folder.claim(inputs_digest(study), seen=sorted(seen))
+    if folder.is_finished:
+        logger.info("%s is already finished.", folder.path)
+        return
+    if held_out:
+        write_json(folder.path / "folds.json", study.folds)
+    if pretrains(settings):
+        pretraining = RunFolder(folder.path / "pretraining", "pretrain", settings)
+        with pretraining.locked():
+            pretrain_fold(study, fold, hardware, pretraining)
+        source = stem_file(pretraining.path)
+        load_weights(network.get_submodule("stem"), load_stem(source)["stem"], source)
+
+    about = {
+        "network": type(network).__name__,
+        "parameters": sum(each.numel() for each in network.parameters()),
+        "training cases": len(training),
+        "split": "fixed" if settings["held_out"] else settings["split"],
+        "fold": fold,
+        "patch": " × ".join(map(str, plan.patch_size)),
+        "hardware": str(hardware),
+    }
+    logger.info(", ".join(f"{name}: {value}" for name, value in about.items()))
+    patches = make_patches(parser, training, plan, hardware, folder.spill)
+
+    def batches(step: int) -> tuple[Tensor, Tensor]:
+        batch = patches(step)
+        return batch["image"], batch["label"]
+
+    segmenter = Segmenter([Model(network, plan, build(parser_for(settings | inference), "inferer"), hardware)])
+    validate = partial(validation_dice, [each.case for each in validation], segmenter) if validation else None
+    progress = fitting.fit(batches, validate)
+    write_bundle(folder.path, settings, inference, plan, network)
+    write_json(folder.path / "history.json", progress.history)
+    score_cases([each.case for each in held_out], segmenter, folder.path)
+    results = Results()
+    add_fold(results, held_out, fold, folder.path)
+    about |= {"steps": progress.step, "training seconds": round(progress.seconds, 1)}
+    publish(folder, results, [each.case for each in held_out], plan, about)
+    logger.info("%s took %.0f s.", folder.path, time.monotonic() - started)
+
+
+def add_fold(results: Results, held_out: list[Facts], fold: int | str, folder: Path) -> None:
+    gather(results, [each.case for each in held_out], folder)
+    seen = set(read_record(folder)["seen"])
+    results.seen += [each.case.name for each in held_out if each.image_digest in seen]
+    results.folds |= {each.case.name: int(fold) for each in held_out}
+    results.histories[f"fold {fold}"] = read_json(folder / "history.json")
+
+
+@entry_point
+def train(given: Settings, config_folder: Path) -> None:
+    """Train on all but one fold, score that fold, and leave a bundle in ``output_dir``."""
+    settings, hardware = training_settings(given, config_folder)
+    folder = RunFolder(Path(settings["output_dir"]), "train", settings)
+    data = open_data_set(settings, layout_of(settings))
+    with folder.locked():
+        train_fold(Study.check(settings, data, with_unlabelled=bool(settings["pretrain_steps"])), hardware, folder)
+    show(folder.path)
+
+
+@entry_point
+def cross_validate(given: Settings, config_folder: Path) -> None:
+    """Train each unfinished fold in ``output_dir/fold_N``, and pool their scores. ``--fold N`` trains only that one."""
+    settings, hardware = training_settings(given, config_folder, "_cv")
+    top = RunFolder(Path(settings["output_dir"]), "cross_validate", settings | {"fold": "all"})
+    data = open_data_set(settings, layout_of(settings))
+    check = partial(Study.check, settings, data, with_unlabelled=bool(settings["pretrain_steps"]))
+
+    def fold_folder(fold: int) -> RunFolder:
+        return RunFolder(top.path / f"fold_{fold}", "train", settings | {"fold": fold})
+
+    def run_fold(study: Study, fold: int) -> None:
+        with (folder := fold_folder(fold)).locked():
+            train_fold(replace(study, settings=settings | {"fold": fold}), hardware, folder)
+
+    if settings["fold"] != "all":
+        run_fold(check(), settings["fold"])
+        show(fold_folder(settings["fold"]).path)
+        return
+    with top.locked():
+        study, results = check(), Results()
+        folds = range(len(study.folds))
+        for fold in folds:  # Whatever would stop a later fold stops the run now.
+            fold_folder(fold)
+            given_stem(study, study.split(fold)[1])
+        if read_record(top.path):
+            top.claim(inputs_digest(study))
+        for fold in folds:
+            run_fold(study, fold)
+            if fold == 0:
+                top.claim(inputs_digest(study), seen=read_record(top.path / "fold_0")["seen"])
+            add_fold(results, study.split(fold)[1], fold, top.path / f"fold_{fold}")
+        if not top.is_finished:
+            publish_folds(top, study, results, hardware)
+    show(top.path)
+
+
+def publish_folds(top: RunFolder, study: Study, results: Results, hardware: Hardware) -> None:
+    """The top folder is a bundle too. It holds fold 0's model, and ``--ensemble true`` uses every fold's."""
+    first = top.path / "fold_0"
+    model, stored = Model.load(first, hardware), stored_settings(first)
+    inference = {key: stored[key] for key in ("network_def", "inferer")}
+    write_bundle(top.path, study.settings | {"fold": 0}, inference, model.plan, model.network)
+    write_json(top.path / "folds.json", study.folds)
+    runs = [read_json(top.path / f"fold_{fold}/metrics.json")["run"] for fold in range(len(study.folds))]
+    about = {name: ", ".join(dict.fromkeys(str(run[name]) for run in runs)) for name in runs[0]}
+    publish(top, results, [each.case for each in study.labelled], model.plan, about)
