@@ -8,7 +8,7 @@ from monai.networks.layers import Act, Conv
 from torch import Tensor, nn
 from torch.nn import functional
 
-from capsule_nets.routing import Agreement, route, squash
+from capsule_nets.routing import Agreement, is_exporting, route, squash
 from capsule_nets.routing.em import em_route
 
 Shape = Sequence[int]  # (types, atoms)
@@ -22,7 +22,8 @@ def channels_last(features: Tensor) -> Tensor:
 def crop_like(features: Tensor, other: Tensor, spatial_dims: int) -> Tensor:
     """Halving an odd size and doubling it again leaves one voxel too many."""
     for axis in range(-spatial_dims, 0):
-        features = features.narrow(axis, 0, other.shape[axis])
+        if is_exporting() or features.shape[axis] != other.shape[axis]:  # Even an idle crop copies the gradient.
+            features = features.narrow(axis, 0, other.shape[axis])
     return features
 
 
@@ -127,8 +128,16 @@ class ConvCapsule(RoutedCapsule):
         if self.shared:
             votes = self.conv(channels_last(children.flatten(0, 1))).unflatten(0, (-1, types))
         else:
-            votes = self.conv(channels_last(children.flatten(1, 2))).unflatten(1, (types, -1))
+            convolve = self.convolve_densely if children.is_cuda and not self.conv.transposed else self.conv
+            votes = convolve(channels_last(children.flatten(1, 2))).unflatten(1, (types, -1))
         return votes.unflatten(2, self.bias.shape)
+
+    def convolve_densely(self, features: Tensor) -> Tensor:
+        """``self.conv`` with its groups on the diagonal of one kernel. Despite the zeros, cuDNN is far faster so."""
+        conv = self.conv
+        weight = torch.diag_embed(conv.weight.unflatten(0, (conv.groups, -1)).movedim(0, -1), dim1=0, dim2=2)
+        function = torch.conv2d if features.ndim == 4 else torch.conv3d
+        return function(features, weight.flatten(2, 3).flatten(0, 1), conv.bias, conv.stride, conv.padding)
 
 
 class MatrixCapsule(nn.Module):
@@ -170,7 +179,9 @@ class Reconstruction(nn.Module):
 
     def __init__(self, features: int, hidden: Sequence[int], channels: int, *, bounded: bool = False) -> None:
         super().__init__()
-        layers = [layer for widths in pairwise([features, *hidden]) for layer in (nn.Linear(*widths), nn.ReLU())]
+        layers = [
+            layer for widths in pairwise([features, *hidden]) for layer in (nn.Linear(*widths), nn.ReLU(inplace=True))
+        ]
         self.layers = nn.Sequential(*layers, nn.Linear(hidden[-1], channels), *([nn.Sigmoid()] if bounded else []))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -29,7 +29,7 @@ class EMSegCaps2D(nn.Module):
         stem_channels: int = 32,
         types: Sequence[int] = (2, 4, 4),
         kernel_size: int = 3,
-        up_kernels: Sequence[int] = (3, 1, 1),
+        up_kernels: Sequence[int] = (3, 3, 1),
         reconstruction_channels: Sequence[int] = (64, 128),
         iterations: int = 3,
     ) -> None:

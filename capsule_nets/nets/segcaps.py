@@ -46,7 +46,7 @@ class SegCaps(nn.Module):
         reconstruction_channels: Sequence[int] = (64, 128),
         background_capsule: bool = True,
         iterations: int = 3,
-        agreement: Agreement = "dot",
+        agreement: Agreement = "cosine",
     ) -> None:
         super().__init__()
         shapes = [(1, stem_channels), *encoder]

@@ -2,35 +2,14 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Literal
 
 import torch
-from monai.networks.layers import get_act_layer
 from torch import Tensor, nn
 
 from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, channels_last, crop_like
 from capsule_nets.nets import CapsuleOutput
+from capsule_nets.nets.blocks import Norm, conv_block
 from capsule_nets.routing import Agreement, length
-
-Norm = Literal["batch", "instance"]
-
-
-class InstanceNorm(nn.Module):
-    """Non-affine. Unlike torch's module, it takes a grid of one voxel and hands the channels back last."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        # group_norm would keep the layout, but in it loses so many digits on the CPU that the gradient is off by 1e-3.
-        return channels_last(torch.instance_norm(features, None, None, None, None, True, 0.0, 1e-5, features.is_cuda))
-
-
-def conv_block(inputs: int, outputs: int, kernel_size: int, dilation: int, norm: Norm, act: str) -> nn.Sequential:
-    if norm not in ("batch", "instance"):
-        raise ValueError(f"norm must be batch or instance, not {norm!r}.")
-    return nn.Sequential(
-        nn.Conv3d(inputs, outputs, kernel_size, padding=dilation * (kernel_size // 2), dilation=dilation, bias=False),
-        nn.BatchNorm3d(outputs) if norm == "batch" else InstanceNorm(),
-        get_act_layer(act),
-    )
 
 
 class UCaps3D(nn.Module):
@@ -55,14 +34,14 @@ class UCaps3D(nn.Module):
         in_channels: int,
         out_channels: int,
         *,
-        stem_channels: Sequence[int] = (16, 16),
+        stem_channels: Sequence[int] = (8, 16),
         stem_kernel: int = 3,
         stem_dilations: Sequence[int] = (1, 1),
-        primary: Shape = (2, 8),
+        primary: Shape = (2, 4),
         primary_kernel: int = 1,
         encoder: Sequence[Shape] = ((4, 8), (4, 8), (4, 16), (4, 16), (4, 24)),
         class_atoms: int = 32,
-        up_channels: Sequence[int] = (64, 32, 16),
+        up_channels: Sequence[int] = (64, 32, 8),
         decoder_channels: Sequence[int] = (64, 32, 16),
         reconstruction_channels: Sequence[int] = (64, 128),
         shared: bool = True,

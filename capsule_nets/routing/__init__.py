@@ -18,6 +18,11 @@ if find_spec("triton"):
     KERNEL_DTYPES["cuda"] = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def is_exporting() -> bool:
+    """An exported graph must hold at other sizes, and without this package."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
 def route(votes: Tensor, bias: Tensor, iterations: int = 3, agreement: Agreement = "dot") -> Tensor:
     """Route ``[B, children, parents, atoms, *grid]`` votes to ``[B, parents, atoms, *grid]`` capsules.
 
@@ -26,7 +31,7 @@ def route(votes: Tensor, bias: Tensor, iterations: int = 3, agreement: Agreement
     """
     if iterations < 1 or agreement not in ("dot", "cosine"):
         raise ValueError(f"Routing needs iterations >= 1 and agreement dot or cosine, not {iterations}, {agreement}.")
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if is_exporting():
         return reference.route(votes, bias, iterations, agreement)
     if votes.ndim < 4 or bias.shape != votes.shape[2:4]:
         raise ValueError(f"Votes [B, children, parents, atoms, ...] {votes.shape} do not fit the bias {bias.shape}.")

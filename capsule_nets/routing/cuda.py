@@ -1,9 +1,10 @@
 """Fused routing for CUDA, in Triton.
 
-One program routes a few positions, on blocks of ``[position, child, parent, atom]``. Where all children fit in one
-block, the compiler merges the repeated loads, so the votes are read once and stay in registers; larger layers loop
-over blocks of children. As on the CPU, a round's logits come from the summed targets of the rounds before it, and
-the backward pass routes again.
+One program routes a few positions, on blocks of ``[parent, position, child, atom]``. Triton spreads threads over
+the contiguous axis and then from the first axis on, so in this order each thread holds all children of its atoms,
+and sums them without talking to others. Where all children fit in one block, the compiler merges the repeated loads
+and the votes stay in registers; otherwise each round reads them again, from cache. As on the CPU, a round's logits
+come from the summed targets of the rounds before it, and the backward pass routes again.
 """
 
 from functools import cache
@@ -17,9 +18,8 @@ from torch import Tensor
 from capsule_nets.routing import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
-# Vote elements that one warp holds, forward and backward.
-FORWARD_BLOCK, BACKWARD_BLOCK = 2048, 1024
-MOST_WARPS = 8
+# Vote elements that a thread holds at once, and warps in a program.
+TUNING = {"forward": (128, 1), "backward": (64, 1)}
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def over_atoms(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def over_children(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 1, keep_dims=True)
+    return tl.sum(x, 2, keep_dims=True)
 
 
 @triton.jit
@@ -54,15 +54,15 @@ def couple(
     logits = over_atoms(votes * target) * scale
     masked = tl.where(is_parent, logits, -float("inf"))
     if not COSINE or ROUND > 40:  # A sum of a few cosines cannot overflow exp.
-        masked -= tl.max(masked, 2, keep_dims=True)
+        masked -= tl.max(masked, 0, keep_dims=True)
     weights = tl.exp(masked)
-    return weights * (1 / tl.sum(weights, 2, keep_dims=True)), logits, scale
+    return weights * (1 / tl.sum(weights, 0, keep_dims=True)), logits, scale
 
 
 @triton.jit
 def couple_backward(votes: tl.tensor, couplings: tl.tensor, total_grad: tl.tensor) -> tl.tensor:
     grad = over_atoms(votes * total_grad)
-    return couplings * (grad - tl.sum(couplings * grad, 2, keep_dims=True))
+    return couplings * (grad - tl.sum(couplings * grad, 0, keep_dims=True))
 
 
 @triton.jit
@@ -94,9 +94,9 @@ def kernel(
     """Write the capsules or, with ``BACKWARD``, read their gradient and write those of the votes and the bias."""
     WIDTH: tl.constexpr = PARENTS * ATOMS
     program = tl.program_id(0).to(tl.int64)  # Offsets pass 2³¹.
-    row = program * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None, None, None]
-    child = tl.arange(0, CHILD_BLOCK)[None, :, None, None]
-    parent = tl.arange(0, PARENT_BLOCK)[None, None, :, None]
+    row = program * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[None, :, None, None]
+    child = tl.arange(0, CHILD_BLOCK)[None, None, :, None]
+    parent = tl.arange(0, PARENT_BLOCK)[:, None, None, None]
     atom = tl.arange(0, ATOM_BLOCK)[None, None, None, :]
     column, is_parent = parent * ATOMS + atom, parent < PARENTS
     is_column = is_parent & (atom < ATOMS)
@@ -108,7 +108,7 @@ def kernel(
     offsets = start * WIDTH + child * child_stride + column
     pointers = votes_ptr + offsets
     bias = tl.load(bias_ptr + column, is_column, other=0.0)
-    zeros = tl.zeros((ROW_BLOCK, 1, PARENT_BLOCK, ATOM_BLOCK), tl.float32)
+    zeros = tl.zeros((PARENT_BLOCK, ROW_BLOCK, 1, ATOM_BLOCK), tl.float32)
 
     totals, targets, target = (), (), zeros
     for step in tl.static_range(ITERATIONS):
@@ -138,7 +138,7 @@ def kernel(
                     votes = load_votes(pointers, first * child_stride, is_capsule & (first + child < CHILDREN))
                     couplings, logits, scale = couple(votes, targets[step], is_parent, COSINE, step)
                     grad += over_children(couple_backward(votes, couplings, total_grad) * scale * votes)
-        tl.store(bias_grads_ptr + program * WIDTH + column, tl.sum(bias_grad, 0, keep_dims=True), is_column)
+        tl.store(bias_grads_ptr + program * WIDTH + column, tl.sum(bias_grad, 1, keep_dims=True), is_column)
         for first in range(0, CHILDREN, CHILD_BLOCK):
             is_vote = is_capsule & (first + child < CHILDREN)
             votes = load_votes(pointers, first * child_stride, is_vote)
@@ -153,27 +153,27 @@ def kernel(
 
 
 @cache
-def blocks(children: int, parents: int, atoms: int, per_warp: int) -> dict[str, Any]:
-    """Sizes that give each warp about ``per_warp`` vote elements."""
+def blocks(children: int, parents: int, atoms: int, itemsize: int, held: int, warps: int) -> dict[str, Any]:
+    """Sizes at which each thread loads 16 bytes of a child's votes at a time."""
     child, parent, atom = (triton.next_power_of_2(n) for n in (children, parents, atoms))
-    child = max(1, min(child, MOST_WARPS * per_warp // (parent * atom)))
-    size = child * parent * atom
+    per_thread = min(16 // itemsize, atoms & -atoms)
+    threads_per_row = parent * atom // per_thread
+    warps = min(max(warps, threads_per_row // 32), 8)
     return {
         "CHILDREN": children,
         "PARENTS": parents,
         "ATOMS": atoms,
-        # Besides the votes, each position keeps several rows of sums.
-        "ROW_BLOCK": max(1, per_warp // (max(child, 4) * parent * atom)),
-        "CHILD_BLOCK": child,
+        "ROW_BLOCK": max(1, 32 * warps // threads_per_row),
+        "CHILD_BLOCK": max(1, min(child, held // max(per_thread, parent * atom // (32 * warps)))),
         "PARENT_BLOCK": parent,
         "ATOM_BLOCK": atom,
-        "num_warps": max(1, min(MOST_WARPS, size // per_warp)),
+        "num_warps": warps,
     }
 
 
 def launch(votes: Tensor, bias: Tensor, capsules: Tensor, out: Tensor | None, iterations: int, cosine: bool) -> Tensor:
     batch, positions, children, parents, atoms = votes.shape
-    sizes = blocks(children, parents, atoms, FORWARD_BLOCK if out is None else BACKWARD_BLOCK)
+    sizes = blocks(children, parents, atoms, votes.itemsize, *TUNING["forward" if out is None else "backward"])
     programs = -(-batch * positions // sizes["ROW_BLOCK"])
     sums = bias if out is None else bias.new_empty(programs, parents, atoms)
     options = {"CHILD_MAJOR": not votes.is_contiguous(), "ITERATIONS": iterations, "COSINE": cosine}

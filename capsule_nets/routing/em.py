@@ -6,7 +6,8 @@ from torch.nn.functional import logsigmoid
 
 from capsule_nets.routing.reference import widened
 
-VARIANCE_FLOOR = 1e-2
+# With a much lower floor, densities in 16 dimensions make every assignment all or nothing, and training stalls.
+VARIANCE_FLOOR = 0.2
 FINAL_SHARPNESS = 0.25
 
 

@@ -51,7 +51,7 @@ RULES: dict[tuple[str, ...], tuple[str, Callable]] = {
     ("seed", "val_interval", "early_stop", "pretrain_steps"): ("a whole number", lambda value: is_whole(value, 0)),
     ("folds",): ("a whole number above 1", lambda value: is_whole(value, 2)),
     ("fold",): ("a fold's number, or all", lambda value: value == "all" or is_whole(value, 0)),
-    ("learning_rate", "class_balance", "memory_gb"): ("a number, 0 or more", is_number),
+    ("learning_rate", "class_balance", "clip_norm", "memory_gb"): ("a number, 0 or more", is_number),
     ("foreground_share",): ("a number from 0 to 1", lambda value: is_number(value, 0, 1)),
     ("overlap",): ("a number from 0 to 0.95", lambda value: is_number(value, 0, 0.95)),
     ("patch_size",): ("a list such as [64,64,64]", lambda value: is_list(value, lambda n: is_whole(n, 1), (2, 3))),

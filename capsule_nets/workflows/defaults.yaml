@@ -36,6 +36,7 @@ training:
   foreground_share: 0.5 # Of the patches.
   augmentation: null # A dictionary transform of a patch's image and label.
   class_balance: 0.0 # class_weights are 1 / frequency to this power.
+  clip_norm: 1.0 # The longest gradient that a step uses. 0: any.
   val_interval: 0 # Steps between scores on a tenth of the training people. The best weights are kept. 0: the last.
   early_stop: 0 # Stop after so many steps without a better validation score.
   memory_gb: 2.0 # Of prepared cases kept on the device. The rest are read from disk.

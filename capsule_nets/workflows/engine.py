@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from monai.bundle import ConfigParser
-from monai.engines import SupervisedTrainer
+from monai.engines import IterationEvents, SupervisedTrainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
@@ -71,8 +72,8 @@ class Training:
         )
         if isinstance(self.loss, nn.Module):
             self.loss.to(hardware.device)
-        self.seed, self.steps, self.val_interval, self.early_stop = (
-            parser[key] for key in ("seed", "max_steps", "val_interval", "early_stop")
+        self.seed, self.steps, self.val_interval, self.early_stop, self.clip_norm = (
+            parser[key] for key in ("seed", "max_steps", "val_interval", "early_stop", "clip_norm")
         )
         self.needs_validation = isinstance(self.scheduler, ReduceLROnPlateau)
         if (self.needs_validation or self.early_stop) and not self.val_interval:
@@ -118,6 +119,9 @@ class Training:
             optim_set_to_none=True,
         )
         trainer.logger.setLevel(logging.CRITICAL)  # Ignite would repeat each error before it is raised.
+        if self.clip_norm:
+            clip = partial(nn.utils.clip_grad_norm_, list(self.network.parameters()), self.clip_norm)
+            trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: clip())
         self.saved_at = time.monotonic()
         with (
             SummaryWriter(self.folder.path / "tensorboard", purge_step=first + 1) as self.writer,

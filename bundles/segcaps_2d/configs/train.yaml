@@ -1,7 +1,7 @@
 # 2D-SegCaps, compact enough for a laptop. docs/options.md lists the settings that all bundles share.
-max_steps: 600
+max_steps: 2000
 batch_size: 16
-learning_rate: 0.005
+learning_rate: 0.008
 spatial_dims: 2
 slices: 5 # Multi-SegCaps sees two slices on either side.
 
@@ -22,7 +22,7 @@ optimizer:
   _target_: torch.optim.AdamW
   params: $@network_def.parameters()
   lr: "@learning_rate"
-  betas: [0.9, 0.99]
+  betas: [0.85, 0.95]
   weight_decay: 0.01
   fused: true
 

@@ -1,7 +1,7 @@
 # SS-3DCapsNet, compact enough for a laptop. docs/options.md lists the settings that all bundles share.
-max_steps: 600
+max_steps: 700
 batch_size: 2
-learning_rate: 0.005
+learning_rate: 0.008
 
 network_def:
   _target_: capsule_nets.SS3DCapsNet
@@ -20,7 +20,7 @@ optimizer:
   _target_: torch.optim.AdamW
   params: $@network_def.parameters()
   lr: "@learning_rate"
-  betas: [0.9, 0.99]
+  betas: [0.85, 0.95]
   weight_decay: 0.01
   fused: true
 

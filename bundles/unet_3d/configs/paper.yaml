@@ -1,0 +1,16 @@
+# The chapter's U-Net baseline and protocol; docs/differences.md lists where we depart. Put it after train.yaml.
+protocol: paper
+max_steps: 2000000
+learning_rate: 0.0001
+class_balance: 0.5
+clip_norm: 0
+val_interval: 1000
+early_stop: 250000
+lr_scheduler: "@on_plateau"
+optimizer: {_target_: torch.optim.Adam, params: $@network_def.parameters(), lr: "@learning_rate", fused: true}
+loss: {_target_: capsule_nets.CapsuleLoss, class_weights: "@class_weights"}
+
+network_def:
+  _target_: BasicUNet
+  in_channels: "@in_channels"
+  out_channels: "@out_channels"
