@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from helpers import decathlon, run
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernel's module is imported.
@@ -20,3 +21,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return decathlon(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """A finished run of the default bundle. Tests only read it."""
+    folder = tmp_path_factory.mktemp("trained")
+    run("ucaps_3d", "train", dataset_dir=data, output_dir=folder, max_steps=80, patch_size=[16, 16, 16])
+    return folder

@@ -230,7 +230,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from capsule_nets.routing import cuda
 for capability, dtype, backward in ((80, "fp16", False), (80, "fp32", True), (90, "bf16", True), (90, "fp32", False)):
-    constants = dict(cuda.blocks(16, 16, 8, 4, 16, 1), CHILD_MAJOR=backward, ITERATIONS=3, COSINE=True, BACKWARD=backward)
+    sizes = cuda.blocks(16, 16, 8, 4, 64, 1)
+    constants = dict(sizes, CHILD_MAJOR=backward, ITERATIONS=3, COSINE=True, BACKWARD=backward)
     warps = constants.pop("num_warps")
     kinds = ["*" + dtype, "*fp32", "*" + dtype, "*" + dtype, "*fp32", "i64", "i64"] + ["constexpr"] * len(constants)
     source = triton.compiler.ASTSource(cuda.kernel, dict(zip(cuda.kernel.arg_names, kinds, strict=True)), constants)
@@ -282,3 +283,11 @@ def test_em_routing_ignores_inactive_children_and_survives_having_none():
     assert relative_error(poses, votes[:, 0]) < 1e-5
     sum(part.sum() for part in em_route(votes, torch.zeros(1, 4), *betas)).backward()
     assert votes.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_op_compiles_without_graph_breaks(where):
+    inputs = [torch.randn(shape, device=where) for shape in ((2, 3, 4, 8, 5, 6), (4, 8), (2, 4, 8, 5, 6))]
+    compiled = torch.compile(route, fullgraph=True, backend="inductor" if where == "cuda" else "aot_eager")
+    for found, expected in zip(with_gradients(compiled, *inputs), with_gradients(definition, *inputs)):
+        assert relative_error(found, expected) < 1e-5

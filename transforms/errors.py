@@ -30,4 +30,6 @@ class Problems:
             raise InputError(f"{outcome} {messages[0]}")
         if messages:
             listed = "".join(f"\n- {message}" for message in messages)
-            raise InputError(f"{len(messages)} problems:{listed}\n{outcome} Fix these files, and run again.")
+            raise InputError(
+                f"{len(messages)} problems:{listed}\n{outcome} Correct what is listed above, and run again."
+            )

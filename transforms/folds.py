@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from capsule_transforms.cases import Case
 from capsule_transforms.errors import InputError
+from capsule_transforms.inputs import Case
 from capsule_transforms.survey import Facts
 
 logger = logging.getLogger(__name__)

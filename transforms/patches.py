@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from tqdm import tqdm
 
-from capsule_transforms.cases import Case
+from capsule_transforms.inputs import Case
 from capsule_transforms.labels import read_classes
 from capsule_transforms.plan import Plan
 from capsule_transforms.preprocess import prepare_image, prepare_label, with_neighbours

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from capsule_transforms.cases import Layout
 from capsule_transforms.errors import InputError
-from capsule_transforms.files import read_json, write_json
+from capsule_transforms.files import is_picture, read_json, write_json
+from capsule_transforms.inputs import Layout
 from capsule_transforms.labels import class_indices
 from capsule_transforms.survey import Facts
 
@@ -30,6 +30,7 @@ class Plan:
     slice_axis: int | None  # None for a 3D network.
     slices: int  # Adjacent slices that a 2D network takes as channels.
     windows: list[list[float] | None]  # For a CT channel: low, high, mean, deviation. Others are z-scored by scan.
+    pictures: bool = False  # PNG and its kin have neither spacing nor orientation, so they do not mix with scans.
 
     @property
     def in_channels(self) -> int:
@@ -74,9 +75,20 @@ def make_plan(
         patch[slice_axis : slice_axis + len(patch) - 2] = [1]
     if len(patch) != 3:
         raise InputError(f"--patch_size {patch_size} has too few axes for a 3D network. Give three sizes.")
+    pictures = 2 * sum(is_picture(each.case.images[0]) for each in facts) > len(facts)
     windows = [ct_window(facts, k) if name.strip().upper() == "CT" else None for k, name in enumerate(channels)]
     return Plan(
-        channels, labels, label_aliases, layout, analyze_suffix, target.tolist(), patch, slice_axis, slices, windows
+        channels,
+        labels,
+        label_aliases,
+        layout,
+        analyze_suffix,
+        target.tolist(),
+        patch,
+        slice_axis,
+        slices,
+        windows,
+        pictures,
     )
 
 

@@ -1,6 +1,7 @@
 """To the model's grid and intensities, and back to the scan's own grid."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from capsule_transforms.errors import InputError
+from capsule_transforms.files import is_picture
 from capsule_transforms.plan import Plan
 from capsule_transforms.scans import MOST_VOXELS, Scan
 
@@ -16,8 +18,11 @@ MOST_ZOOM = 10
 VALUES_AT_ONCE = 2**24
 
 
-def model_shape(path: object, shape: Sequence[int], spacing: np.ndarray, plan: Plan) -> list[int]:
-    """The size at the model's spacing of a grid on RAS axes. Slices of a 2D model, and lone slices, stay as they are."""
+def model_shape(path: Path, shape: Sequence[int], spacing: np.ndarray, plan: Plan) -> list[int]:
+    """The size at the model's spacing of a grid on RAS axes. A 2D model's slices, and lone ones, stay as they are."""
+    if is_picture(path) != plan.pictures:
+        kind = "pictures, such as PNG" if plan.pictures else "scans with a spacing and an orientation, such as NIfTI"
+        raise InputError(f"{path} does not suit a model of {kind}. Give it in that form.")
     resampled = [axis for axis in range(3) if axis != plan.slice_axis and shape[axis] > 1]
     zoom = np.array([spacing[axis] / plan.spacing[axis] if axis in resampled else 1.0 for axis in range(3)])
     sizes = np.maximum(np.round(np.multiply(shape, zoom.round(3))), 1)

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from nibabel import Nifti1Header
+from nibabel.spatialimages import HeaderDataError
 from tqdm import tqdm
 
-from capsule_transforms.cases import Case
 from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.files import is_picture
+from capsule_transforms.inputs import Case
 from capsule_transforms.labels import class_indices, count_values, discover_labels, read_label
 from capsule_transforms.scans import Scan, read_channels
 
@@ -50,9 +52,24 @@ def read_image(case: Case, channels: int | None = None, *, quiet: bool = False) 
     if all(constant) or (any(constant) and not is_picture(path)):  # One empty colour is usual in microscopy.
         source = case.images[constant.index(True)] if len(case.images) == len(voxels) else path
         raise InputError(f"{source} has a channel that is constant or empty. Export it again, or leave it out.")
-    if missing and not quiet:
-        logger.warning("%s: %d NaN or infinite voxels are treated as missing.", path, missing)
+    if not quiet:
+        if missing:
+            logger.warning("%s: %d NaN or infinite voxels are treated as missing.", path, missing)
+        warn_of_orientation(scan)
     return scan
+
+
+def warn_of_orientation(scan: Scan) -> None:
+    if not isinstance(scan.header, Nifti1Header):
+        return
+    try:
+        qform, sform = scan.header.get_qform(coded=True)[0], scan.header.get_sform(coded=True)[0]
+    except (ValueError, HeaderDataError):  # A broken qform. The scan was read, so the sform is the one in use.
+        return
+    if qform is None and sform is None:
+        logger.warning("%s states no orientation, and is read as LAS. If that is wrong, set its sform.", scan.path)
+    elif qform is not None and sform is not None and not np.allclose(qform, sform, atol=0.01):
+        logger.warning("%s: qform and sform disagree. The sform is used, and the mask keeps both.", scan.path)
 
 
 def check_channels(case: Case, found: int, wanted: int) -> None:

@@ -12,6 +12,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from monai.bundle import ConfigParser, ConfigWorkflow
 
@@ -97,6 +98,8 @@ def entry_point(command: Callable[[Settings, Path], None]) -> Callable[[], None]
             sys.exit(f"Error: {error}")
         except OSError as error:
             sys.exit(f"Error: {error}. Check that path and the free space, and run the same command again.")
+        except torch.OutOfMemoryError:
+            sys.exit("Error: the device ran out of memory. Lower --batch_size or --patch_size, or set --device cpu.")
         except KeyboardInterrupt:
             print("\nInterrupted. The same command resumes.", file=sys.stderr)
             sys.exit(130)

@@ -11,9 +11,10 @@ from capsule_nets.workflows.run_folder import RunFolder, read_record
 from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show
 from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
 from capsule_nets.workflows.study import digest_of, file_digest, layout_of, open_data_set
-from capsule_transforms.cases import DataSet, Layout, find_inputs
+from capsule_transforms.datasets import DataSet
 from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.files import read_json
+from capsule_transforms.inputs import Layout, find_inputs
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan
 from capsule_transforms.preprocess import model_shape
@@ -42,7 +43,7 @@ def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Set
 
 
 def input_layout(settings: Settings, plan: Plan) -> Layout:
-    """As in training, unless the settings say otherwise. nnU-Net's numbering is open to any model of several channels."""
+    """As in training, unless the settings say otherwise. Any model of several channels takes nnU-Net's numbering."""
     given, stored = layout_of(settings), plan.layout
     return Layout(
         given.channel_suffixes or stored.channel_suffixes,

@@ -6,6 +6,7 @@ scan's diagonal; whichever of precision and recall would be 0 / 0 is left out.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,8 @@ def surface(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
 def hd95(truth: np.ndarray, prediction: np.ndarray, axes: np.ndarray) -> float:
     """The larger of the two directed 95th percentiles, as in MONAI. Trees need far less memory than distance maps."""
     first, second = surface(truth, axes), surface(prediction, axes)
-    return max(np.percentile(KDTree(a).query(b)[0], 95) for a, b in ((first, second), (second, first)))
+    tree = partial(KDTree, balanced_tree=False, compact_nodes=False)  # Far quicker to build on a grid.
+    return max(np.percentile(tree(a).query(b)[0], 95) for a, b in ((first, second), (second, first)))
 
 
 def score_case(

@@ -14,8 +14,8 @@ from capsule_nets.workflows.metrics import Score, mean_and_deviation, score_case
 from capsule_nets.workflows.report import draw_slices, text_table, write_csv, write_report
 from capsule_nets.workflows.run_folder import RunFolder
 from capsule_nets.workflows.segmenter import Segmenter
-from capsule_transforms.cases import Case
 from capsule_transforms.files import read_json, write_json
+from capsule_transforms.inputs import Case
 from capsule_transforms.labels import read_classes
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan

@@ -13,9 +13,9 @@ from capsule_nets.workflows.config import Settings, build, parser_for
 from capsule_nets.workflows.hardware import Hardware
 from capsule_nets.workflows.inferer import WindowInferer
 from capsule_nets.workflows.run_folder import load_tensors, load_weights, read_record
-from capsule_transforms.cases import Case
 from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json
+from capsule_transforms.inputs import Case
 from capsule_transforms.plan import Plan
 from capsule_transforms.preprocess import prepare_image, resample_rows, to_own_axes
 from capsule_transforms.scans import Scan

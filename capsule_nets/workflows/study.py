@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from capsule_nets.workflows.config import Settings, build, parser_for
-from capsule_transforms.cases import DataSet, Layout, find_data_set, parse_labels
+from capsule_transforms.datasets import DataSet, find_data_set, parse_labels
 from capsule_transforms.errors import InputError
 from capsule_transforms.folds import make_folds, subject_of
+from capsule_transforms.inputs import Layout
 from capsule_transforms.plan import Plan, make_plan
 from capsule_transforms.preprocess import model_shape
 from capsule_transforms.survey import Facts, check_labels, survey

@@ -171,5 +171,6 @@ def publish_folds(top: RunFolder, study: Study, results: Results, hardware: Hard
     write_bundle(top.path, study.settings | {"fold": 0}, inference, model.plan, model.network)
     write_json(top.path / "folds.json", study.folds)
     runs = [read_json(top.path / f"fold_{fold}/metrics.json")["run"] for fold in range(len(study.folds))]
-    about = {name: ", ".join(dict.fromkeys(str(run[name]) for run in runs)) for name in runs[0]}
+    by_name = {name: [run[name] for run in runs] for name in runs[0]}
+    about = {name: values[0] if len(set(values)) == 1 else values for name, values in by_name.items()}
     publish(top, results, [each.case for each in study.labelled], model.plan, about)

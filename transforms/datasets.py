@@ -1,36 +1,26 @@
-"""Finding the cases in a folder: Decathlon, nnU-Net, image and label folders, or files told apart by suffix."""
+"""Labelled data sets: Decathlon, nnU-Net, image and label folders, or files told apart by suffix."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from capsule_transforms import files
 from capsule_transforms.errors import InputError, Problems
+from capsule_transforms.inputs import (
+    LABEL_FOLDERS,
+    Case,
+    Layout,
+    find_inputs,
+    group_channels,
+    named,
+    volumes_or_pictures,
+)
 
 IMAGE_FOLDERS = ("imagestr", "images", "image", "imgs", "img", "scans")
-LABEL_FOLDERS = ("labelstr", "labels", "label", "masks", "mask", "segmentations", "labelsts")
 LABEL_ENDING = re.compile(r"[-_. ](seg|segmentation|mask|label|labels|gt)$", re.IGNORECASE)
-NUMBERED_CHANNEL = re.compile(r"(.+)_(\d{4})")
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str  # Unique in its data set. It may hold subfolders.
-    images: tuple[Path, ...]  # One file, or one a channel.
-    label: Path | None = None
-    subject: str | None = None
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How the files of one case are told apart: ``NAME + suffix + extension``."""
-
-    channel_suffixes: Sequence[str] = ()
-    label_suffix: str | None = None
-    numbered_channels: bool = False  # nnU-Net's NAME_0000, NAME_0001.
 
 
 @dataclass
@@ -92,6 +82,8 @@ def parse_labels(labels: Any, source: object) -> dict[int, str]:
     except (AttributeError, ValueError) as error:
         raise InputError(f"{source}: give each label one whole number. Regions are not supported.") from error
     names = [name.strip().lower() for name in parsed.values()]
+    if any(value != 0 and name == "background" for value, name in zip(parsed, names)):
+        raise InputError(f"{source}: the background must have the value 0. Renumber the labels.")
     if "ignore" in names:
         raise InputError(f"{source}: nnU-Net's ignore label is not supported. Use fully labelled cases.")
     if (
@@ -125,6 +117,7 @@ def read_description(data: DataSet, path: Path) -> bool:
             f"{path} is not a Decathlon or nnU-Net description ({error!r}). "
             'Number the channels from 0, and give each "training" entry an "image" and a "label".'
         ) from error
+    data.unlabelled = [case for case in data.unlabelled if case.images[0].parent.exists()]  # Often left unpacked.
     return bool(data.labelled)
 
 
@@ -148,47 +141,6 @@ def listed_cases(data: DataSet, root: Path, entries: list, *, labelled: bool) ->
         Case("/".join(part.strip("/.") or "_" for part in stem.parts[-depth:]), images, label, subject and str(subject))
         for stem, images, label, subject in found
     ]
-
-
-def named(root: Path, paths: Iterable[Path]) -> dict[str, list[Path]]:
-    by_name = defaultdict(list)
-    for path in paths:
-        relative = path.relative_to(root) if path != root else Path(root.resolve().name)
-        by_name[(relative.parent / (relative.name if path.is_dir() else files.base_name(path))).as_posix()].append(path)
-    return dict(by_name)
-
-
-def group_channels(by_name: dict[str, list[Path]], layout: Layout, problems: Problems) -> list[Case]:
-    groups: dict[str, dict[int, list[Path]]] = defaultdict(dict)
-    single = {}
-    for name, paths in by_name.items():
-        matches = [(k, s) for k, s in enumerate(layout.channel_suffixes) if name.lower().endswith(s.lower())]
-        numbered = NUMBERED_CHANNEL.fullmatch(name)
-        if matches:
-            channel, suffix = max(matches, key=lambda match: len(match[1]))
-            groups[name[: -len(suffix)]].setdefault(channel, []).extend(paths)
-        elif layout.numbered_channels and numbered and f"{numbered[1]}_0000" in by_name:
-            groups[numbered[1]][int(numbered[2])] = paths
-        else:
-            single[name] = paths
-    cases = []
-    for name, channels in groups.items():
-        wanted = layout.channel_suffixes or [f"_{k:04}" for k in range(len(channels))]
-        if wrong := [suffix for k, suffix in enumerate(wanted) if len(channels.get(k, ())) != 1]:
-            beside = next(iter(channels.values()))[0]
-            problems.add(f"{beside} needs exactly one file {Path(name).name}{wrong[0]} beside it. Add or remove one.")
-        else:
-            cases.append(Case(name, tuple(channels[k][0] for k in range(len(wanted)))))
-    for name, paths in single.items():
-        is_unique = len(paths) == 1 and name not in groups
-        cases += [Case(name if is_unique else name + path.name[len(Path(name).name) :], (path,)) for path in paths]
-    return sorted(cases, key=lambda case: case.name)
-
-
-def volumes_or_pictures(paths: Iterable[Path]) -> list[Path]:
-    """Pictures beside volumes are previews."""
-    paths = list(paths)
-    return [path for path in paths if not files.is_picture(path)] or paths
 
 
 def attach_labels(data: DataSet, cases: list[Case], labels: dict[str, list[Path]]) -> list[Case]:
@@ -228,31 +180,3 @@ def pair_by_suffix(data: DataSet, root: Path) -> None:
     by_name = named(root, volumes_or_pictures(files.find_scans(root)))
     labels = {name[: -len(suffix)]: by_name.pop(name) for name in list(by_name) if name.lower().endswith(suffix)}
     data.unlabelled = attach_labels(data, group_channels(by_name, data.layout, data.problems), labels)
-
-
-def find_inputs(
-    path: Path, layout: Layout, problems: Problems, *, skip: Path | None = None, needs_any: bool = True
-) -> list[Case]:
-    """The scans to segment in a file or folder, without the labels and masks among them, or anything in ``skip``."""
-    if not path.exists():
-        raise InputError(f"{path.absolute()} does not exist. Set --dataset_dir to a scan or a folder of scans.")
-    if path.is_file():
-        beside = [other for other in files.visible(path.parent) if files.suffix_of(other) == files.suffix_of(path)]
-        cases = group_channels(named(path.parent, beside), layout, Problems())
-        return [c for c in cases if path in c.images] or group_channels(named(path.parent, [path]), layout, problems)
-
-    def is_excluded(scan: Path) -> bool:
-        folders = scan.relative_to(path).parts[: None if scan.is_dir() else -1]
-        in_output = skip is not None and scan.resolve().is_relative_to(skip.resolve())
-        is_labelled_so = layout.label_suffix and files.base_name(scan).lower().endswith(layout.label_suffix.lower())
-        return bool(is_labelled_so or in_output or any(folder.lower() in LABEL_FOLDERS for folder in folders))
-
-    if skip and path.resolve().is_relative_to(skip.resolve()):
-        skip = None
-    by_name = named(path, volumes_or_pictures(scan for scan in files.find_scans(path) if not is_excluded(scan)))
-    cases = group_channels(by_name, layout, problems)
-    sources = {case.name for case in cases}
-    cases = [c for c in cases if (source := re.sub(r"_(seg|prob)$", "", c.name)) == c.name or source not in sources]
-    if needs_any and not cases and not problems.messages:
-        raise InputError(f"{path.absolute()} holds no scans. Set --dataset_dir to a scan or a folder of scans.")
-    return cases

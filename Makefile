@@ -1,0 +1,39 @@
+PYTHON ?= python3
+# The release that the tests run on. For another build, such as a CUDA one of your choice, set TORCH.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint gpu-test benchmark gpu-benchmark
+
+demo: .venv/.run
+	$(BIN)/capsule-nets demo $(if $(DATA),--data "$(DATA)")
+
+test: .venv/.test
+	$(BIN)/pytest -q -n 2
+
+gpu-test: .venv/.test
+	$(BIN)/python -c "import torch; torch.zeros(1, device='cuda')"
+	$(BIN)/pytest -q -n 4
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typed && ln -sfn ../../transforms build/typed/capsule_transforms
+	MYPYPATH=build/typed $(BIN)/mypy -p capsule_nets -p capsule_transforms
+
+benchmark: .venv/.run
+	$(BIN)/python benchmarks/routing.py --device cpu
+	$(BIN)/python benchmarks/networks.py --device cpu --routing kernel definition
+
+gpu-benchmark: .venv/.run
+	$(BIN)/python benchmarks/routing.py --device cuda --compiled
+	$(BIN)/python benchmarks/networks.py --device cuda
+
+.venv/.run: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile "$(TORCH)" -e .
+	touch $@
+
+.venv/.test: .venv/.run
+	$(BIN)/pip install -q --no-compile -e ".[test]"
+	touch $@

@@ -1,0 +1,111 @@
+"""Every bundle, with every recipe and every data set overlay, on tiny files."""
+
+import json
+
+import nibabel as nib
+import numpy as np
+import pytest
+from helpers import BUNDLES, blocks, decathlon, metrics_of, run, save, voxels_of
+from PIL import Image
+
+from capsule_nets import cli
+
+RECIPES = [
+    *((bundle.parent.name, *overlay) for bundle in sorted(BUNDLES.glob("*/configs")) for overlay in ((), ("paper",))),
+    ("segcaps_2d", "binary"),
+    ("segcaps_2d", "em"),
+    ("segcaps_2d", "paper", "binary_paper"),
+    ("segcaps_2d", "paper", "em_paper"),
+]
+OVERLAYS = sorted(path.stem for path in BUNDLES.glob("datasets/*.yaml"))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sets")
+    for subject in (1, 2, 9, 11):
+        image, label = blocks(subject)
+        volumes = {"T1": image.astype(np.int16), "T2": (400 - image).astype(np.int16)}
+        volumes |= {"label": np.array([0, 10, 250], np.uint8)[label]} if subject < 11 else {}
+        for name, voxels in volumes.items():
+            save(
+                root / f"iseg/subject-{subject}-{name}.hdr",
+                voxels[..., None],
+                np.diag([-1.0, 1, 1, 1]),
+                nib.AnalyzeImage,
+            )
+    decathlon(root / "hippocampus", 4)
+    decathlon(root / "cardiac", 4)
+    decathlon(root / "phantom", 4)
+    return root
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("recipe", RECIPES, ids="-".join)
+def test_trains_and_predicts(folders, tmp_path, recipe, overlay):
+    bundle, *recipe = recipe
+    settings = {"max_steps": 1, "batch_size": 2, "patch_size": [32, 16, 16] if bundle == "unet_3d" else [16, 16, 16]}
+    settings |= {"pretrain_steps": 1} if bundle == "ss_3dcapsnet" else {}
+    run(bundle, "train", *recipe, overlay, dataset_dir=folders / overlay, output_dir=tmp_path, **settings)
+    assert metrics_of(tmp_path)["cases"] == 1
+    (name,) = json.loads((tmp_path / "folds.json").read_text())[0]
+    scan = folders / overlay / (f"{name}-T1.hdr" if overlay == "iseg" else f"imagesTr/{name}.nii.gz")
+    run(bundle, "inference", bundle_root=tmp_path, dataset_dir=scan, output_dir=tmp_path / "masks")
+    assert np.array_equal(*(voxels_of(tmp_path / f"{folder}/{name}_seg.nii.gz") for folder in ("masks", "predictions")))
+
+
+def test_iseg_holds_out_subject_9_and_answers_in_the_challenges_form(folders, tmp_path):
+    run(
+        "ucaps_3d",
+        "cross_validate",
+        "iseg",
+        dataset_dir=folders / "iseg",
+        output_dir=tmp_path,
+        max_steps=40,
+        patch_size=[16, 16, 16],
+    )
+    assert json.loads((tmp_path / "folds.json").read_text()) == [["subject-9"]]
+    run(tmp_path, tmp_path / "configs/inference.json", dataset_dir=folders / "iseg", output_dir=tmp_path / "masks")
+    result, scan = nib.load(tmp_path / "masks/subject-11-label.hdr"), nib.load(folders / "iseg/subject-11-T1.hdr")
+    assert not isinstance(result, nib.Nifti1Pair)
+    assert (result.shape, result.get_data_dtype()) == (scan.shape, np.uint8)
+    assert np.array_equal(result.affine, scan.affine)
+    assert (np.asarray(result.dataobj)[..., 0] == np.array([0, 10, 250])[blocks(11)[1]]).mean() > 0.95
+
+
+@pytest.mark.parametrize(("ending", "colour"), [("png", True), ("tif", False)])
+def test_plain_pictures(tmp_path, ending, colour):
+    for k in range(4):
+        image, label = (voxels[:, :, 3].astype(np.uint8) for voxels in blocks(k))
+        pictures = {"images": np.stack([image, 0 * image, image], -1) if colour else image, "masks": 255 * label}
+        for folder, pixels in pictures.items():
+            (tmp_path / "data" / folder).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / "data" / folder / f"{k}.{ending}")
+    run(
+        "segcaps_2d",
+        "train",
+        "binary",
+        dataset_dir=tmp_path / "data",
+        output_dir=tmp_path / "run",
+        max_steps=40,
+        batch_size=4,
+    )
+    run(
+        tmp_path / "run",
+        tmp_path / "run/configs/inference.json",
+        dataset_dir=tmp_path / "data/images",
+        output_dir=tmp_path / "out",
+    )
+    assert (np.asarray(Image.open(tmp_path / "out/3_seg.png")) == 255 * label).mean() > 0.97
+
+
+def test_the_demo_from_copied_bundles(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "transforms.py").write_text("raise SystemExit('the wrong transforms')")
+    cli.main(["copy"])
+    assert (tmp_path / "bundles/ss_3dcapsnet/configs/pretrain.yaml").is_file()
+    monkeypatch.setattr(cli, "bundles_folder", lambda: tmp_path / "bundles")
+    monkeypatch.setattr(cli, "DEMO_STEPS", 2)
+    cli.main(["demo"])
+    assert metrics_of(tmp_path / "runs/demo")["cases"] == 4
+    assert (tmp_path / "runs/demo/masks/phantom_016_seg.nii.gz").is_file()

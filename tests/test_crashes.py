@@ -1,0 +1,119 @@
+"""A run survives being stopped at any moment, and its folder is never overwritten."""
+
+import errno
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import blocks, command, decathlon, metrics_of, refusal, run, save
+
+from capsule_nets.workflows.engine import Training
+
+SETTINGS = {"max_steps": 20, "patch_size": [8, 8, 8], "device": "cpu"}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def assert_same_run(first, second):
+    for name in ("models/model.pt", "metrics.csv", "history.json"):
+        assert (first / name).read_bytes() == (second / name).read_bytes(), name
+
+
+def test_kill_9_in_pretraining_and_in_training(data, tmp_path):
+    settings = SETTINGS | {"dataset_dir": data, "max_steps": 60, "pretrain_steps": 200}
+    run("ss_3dcapsnet", "train", output_dir=tmp_path / "whole", **settings)
+    broken = tmp_path / "broken"
+    for checkpoint in (broken / "pretraining/checkpoint.pt", broken / "checkpoint.pt"):
+        environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        with subprocess.Popen(
+            command("ss_3dcapsnet", "train", output_dir=broken, **settings), env=environment
+        ) as process:
+            while not checkpoint.exists() and process.poll() is None:
+                time.sleep(0.005)
+            process.send_signal(signal.SIGSTOP)
+            try:
+                assert "in use by another process" in refusal("ss_3dcapsnet", "train", output_dir=broken, **settings)
+            finally:
+                process.kill()
+        assert checkpoint.exists()
+    run("ss_3dcapsnet", "train", output_dir=broken, **settings)
+    assert_same_run(tmp_path / "whole", broken)
+
+
+def test_a_full_disk_at_every_single_write(data, tmp_path, monkeypatch):
+    """Each attempt finishes one more file than the last, so the run is stopped once at each of its writes."""
+    noise = {"_target_": "RandGaussianNoised", "keys": "image", "prob": 0.5}
+    settings = SETTINGS | {"dataset_dir": data, "max_steps": 3, "val_interval": 2, "augmentation": noise}
+    settings |= {"network_def::dropout": 0.3, "network_def::features": [4] * 6, "patch_size": [32, 16, 16]}
+    run("unet_3d", "train", output_dir=tmp_path / "whole", **settings)
+    replace, failed = Path.replace, set()
+
+    def fail_once(draft, target):
+        key = target.name, target.name == "checkpoint.pt" and torch.load(draft)["progress"]["step"]
+        if key not in failed:
+            failed.add(key)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", fail_once)
+    for _ in range(40):
+        try:
+            run("unet_3d", "train", output_dir=tmp_path / "broken", **settings)
+            break
+        except SystemExit as stop:
+            assert "No space left on device" in stop.code and "run the same command again" in stop.code
+    assert len(failed) > 15
+    assert not list(tmp_path.rglob("*.partial"))
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_ctrl_c_loses_at_most_a_tenth_and_the_cpu_can_finish(data, tmp_path, monkeypatch, device, caplog):
+    after_step = Training.after_step
+
+    def interrupted(self, *arguments):
+        after_step(self, *arguments)
+        if self.progress.step == 13:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Training, "after_step", interrupted)
+        run("ucaps_3d", "train", dataset_dir=data, output_dir=tmp_path, **SETTINGS | {"device": device})
+    run("ucaps_3d", "train", dataset_dir=data, output_dir=tmp_path, **SETTINGS)
+    assert "at step 12 of 20" in caplog.text
+    assert metrics_of(tmp_path)["run"]["steps"] == 20
+
+
+def test_other_settings_or_data_change_nothing(tmp_path):
+    settings = SETTINGS | {
+        "dataset_dir": decathlon(tmp_path / "data", 4),
+        "output_dir": tmp_path / "run",
+        "max_steps": 1,
+    }
+    run("ucaps_3d", "train", **settings)
+    before = contents(tmp_path / "run")
+    assert "seed = 0, not 1" in refusal("ucaps_3d", "train", **settings, seed=1)
+    assert "holds a run with" in refusal("segcaps_3d", "train", **settings)
+    assert "not of cross_validate" in refusal("ucaps_3d", "cross_validate", **settings)
+    settings["dataset_dir"] = settings["dataset_dir"].rename(tmp_path / "moved")
+    run("ucaps_3d", "train", **settings)
+    save(tmp_path / "moved/labelsTr/case_0.nii.gz", blocks(0)[1][::-1])
+    assert "other scans, labels or weights" in refusal("ucaps_3d", "train", **settings)
+    assert contents(tmp_path / "run") == before
+
+
+def test_someone_elses_folder_is_left_alone(data, tmp_path):
+    (tmp_path / "models").mkdir()
+    assert "already holds models" in refusal("ucaps_3d", "train", dataset_dir=data, output_dir=tmp_path)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(data, tmp_path):
+    message = refusal("segcaps_3d", "train", dataset_dir=data, output_dir=tmp_path, learning_rate=1e30, **SETTINGS)
+    assert "not finite" in message and "--learning_rate" in message
+    assert not (tmp_path / "models").exists()

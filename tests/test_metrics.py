@@ -1,0 +1,54 @@
+import csv
+import math
+
+import numpy as np
+import pytest
+import torch
+from monai.metrics import compute_confusion_matrix_metric, compute_hausdorff_distance, get_confusion_matrix
+from scipy.ndimage import gaussian_filter
+
+from capsule_nets.workflows.metrics import Score, score_case, summarise
+from capsule_nets.workflows.report import write_csv
+
+NAMES = ["background", "a", "b"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_scores_equal_monais(seed):
+    rng = np.random.default_rng(seed)
+    shape, spacing = (20, 17, 1 if seed == 0 else 12), rng.uniform(0.5, 3, 3)
+    field = gaussian_filter(rng.normal(size=(3, *shape)), (0, 2, 2, 2))
+    truth, prediction = (x.argmax(0).astype(np.uint8) for x in (field, field + 0.02 * rng.normal(size=field.shape)))
+    ours = np.array([score[2:] for score in score_case("x", truth, prediction, np.diag([*spacing, 1]), NAMES)])
+
+    true, predicted = (torch.tensor(np.eye(3)[x.squeeze()]).movedim(-1, 0)[None] for x in (truth, prediction))
+    matrix = get_confusion_matrix(predicted, true, include_background=False)
+    theirs = [compute_confusion_matrix_metric(name, matrix)[0] for name in ("f1 score", "precision", "recall")]
+    theirs.append(compute_hausdorff_distance(predicted, true, percentile=95, spacing=list(spacing[: true.ndim - 2]))[0])
+    assert ours == pytest.approx(torch.stack(theirs, 1).numpy(), rel=1e-5)
+
+
+def test_absent_classes():
+    empty, some = np.zeros((2, 3, 6), np.uint8), np.zeros((2, 3, 6), np.uint8)
+    some[0, 0, 0] = 1
+    invented, absent = score_case("x", empty, some, np.eye(4), NAMES)
+    missed, _ = score_case("y", some, empty, np.eye(4), NAMES)
+    assert invented[2:] == pytest.approx((0, 0, math.nan, 7), nan_ok=True)
+    assert missed[2:] == pytest.approx((0, math.nan, 0, 7), nan_ok=True)
+    assert np.isnan(absent[2:]).all()
+
+
+def test_the_summary_is_a_mean_over_cases_then_classes():
+    dice = {("x", "a"): 0.5, ("y", "a"): 1.0, ("z", "a"): 0.0, ("x", "b"): 0.9, ("y", "b"): math.nan}
+    summary = summarise([Score(*key, value, 1, 1, 1) for key, value in (dice | {("x", "c"): math.nan}).items()])
+    assert summary["dice"] == {"a": 0.5, "b": 0.9, "c": None}
+    assert summary["dice_std"]["a"] == 0.5
+    assert (summary["mean_dice"], summary["cases"]) == (pytest.approx(0.7), 3)
+
+
+def test_names_stay_text_in_csv(tmp_path):
+    write_csv(tmp_path / "m.csv", [Score("=1+1", '@a,"b"\né', 0.5, math.nan, 1, 2), Score("007", "b", 1, 1, 1, 0)], {})
+    with (tmp_path / "m.csv").open(newline="", encoding="utf-8") as file:
+        _, first, second = csv.reader(file, quoting=csv.QUOTE_NONNUMERIC)
+    assert first[:6] == ["'=1+1", '\'@a,"b"\né', 0.5, "", 1, 2]
+    assert second[0] == "007"
