@@ -16,7 +16,9 @@ Shape = Sequence[int]  # (types, atoms)
 
 def channels_last(features: Tensor) -> Tensor:
     """Convolutions are fastest in this layout, and keep it."""
-    return features.movedim(1, -1).contiguous().movedim(-1, 1)
+    moved = features.movedim(1, -1)
+    # Through one axis, since contiguous() leaves a batch of one with any stride, and torch then misreads the layout.
+    return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
 def crop_like(features: Tensor, other: Tensor, spatial_dims: int) -> Tensor:
@@ -49,7 +51,7 @@ class RoutedCapsule(nn.Module):
         self.iterations, self.agreement = iterations, agreement
         self.bias = nn.Parameter(torch.full(tuple(parents), 0.1))
 
-    def vote_spread(self, inputs: int, child_length: float) -> float:
+    def vote_spread(self, inputs: float, child_length: float) -> float:
         """The weights' deviation at which even couplings of ``inputs`` children give a sum of about unit length."""
         types, atoms = self.bias.shape
         return types / (child_length * (atoms * inputs) ** 0.5)
@@ -187,10 +189,13 @@ class Reconstruction(nn.Module):
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         """``features`` is ``[B, features, *grid]``; ``mask`` is boolean, ``[B, 1, *grid]``."""
         voxels = features.movedim(1, -1)
-        if mask is None or mask.is_cuda:  # Counting the mask would make the host wait for the card.
-            drawn = self.layers(voxels).movedim(-1, 1)
-            return drawn if mask is None else drawn * mask
-        chosen = mask.flatten().nonzero()[:, 0]
-        drawn = self.layers(voxels.flatten(0, -2).index_select(0, chosen))
-        image = drawn.new_zeros(mask.numel(), drawn.shape[1]).index_copy(0, chosen, drawn)
-        return image.unflatten(0, voxels.shape[:-1]).movedim(-1, 1)
+        rows = voxels.flatten(0, -2)
+        if mask is None:
+            drawn = self.layers(rows)
+        elif mask.is_cuda:  # Counting the mask would make the host wait for the card.
+            drawn = self.layers(rows) * mask.reshape(-1, 1)
+        else:
+            chosen = mask.flatten().nonzero()[:, 0]
+            drawn = self.layers(rows.index_select(0, chosen))
+            drawn = drawn.new_zeros(len(rows), drawn.shape[1]).index_copy(0, chosen, drawn)
+        return drawn.unflatten(0, voxels.shape[:-1]).movedim(-1, 1)

@@ -35,7 +35,7 @@ def draw_bars(count: int) -> tuple[Tensor, Tensor]:
     return (bars + 0.1 * torch.randn(count, SIZE, SIZE))[:, None], labels
 
 
-def train(steps: int = 300) -> tuple[float, float]:
+def train(steps: int = 500) -> tuple[float, float]:
     """The accuracy and the reconstruction's mean squared error on new images."""
     network = CapsNet()
     optimizer = torch.optim.Adam(network.parameters(), 3e-3)

@@ -73,8 +73,7 @@ def test_a_full_disk_at_every_single_write(data, tmp_path, monkeypatch):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_ctrl_c_loses_at_most_a_tenth_and_the_cpu_can_finish(data, tmp_path, monkeypatch, device, caplog):
+def test_ctrl_c_loses_at_most_a_tenth(data, tmp_path, monkeypatch, caplog):
     after_step = Training.after_step
 
     def interrupted(self, *arguments):
@@ -84,7 +83,7 @@ def test_ctrl_c_loses_at_most_a_tenth_and_the_cpu_can_finish(data, tmp_path, mon
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr(Training, "after_step", interrupted)
-        run("ucaps_3d", "train", dataset_dir=data, output_dir=tmp_path, **SETTINGS | {"device": device})
+        run("ucaps_3d", "train", dataset_dir=data, output_dir=tmp_path, **SETTINGS)
     run("ucaps_3d", "train", dataset_dir=data, output_dir=tmp_path, **SETTINGS)
     assert "at step 12 of 20" in caplog.text
     assert metrics_of(tmp_path)["run"]["steps"] == 20

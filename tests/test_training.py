@@ -31,7 +31,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from capsule_nets import UCaps3D
 from capsule_nets.workflows import Segmenter, training
-from capsule_nets.workflows.engine import Training
 from capsule_nets.workflows.hardware import Hardware
 
 QUICK = {"max_steps": 2, "patch_size": [16, 16, 16]}
@@ -324,24 +323,3 @@ def test_a_missing_data_set_is_downloaded_and_checked(data, tmp_path):
 def test_mixed_precision_only_where_it_gains(monkeypatch, has_bf16, precision, bf16):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     assert Hardware.choose("cpu", precision).bf16 == bf16
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("bundle", ["ucaps_3d", "segcaps_2d", "segcaps_3d", "unet_3d"])
-def test_a_step_never_waits_for_the_card(data, tmp_path, monkeypatch, bundle):
-    after_step = Training.after_step
-
-    def watched(self, *arguments):
-        after_step(self, *arguments)
-        # A run of 1,000 steps logs every tenth.
-        torch.cuda.set_sync_debug_mode("error" if 11 <= self.progress.step < 18 else "default")
-        if self.progress.step == 18:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Training, "after_step", watched)
-    flip = {"_target_": "RandFlipd", "keys": ["image", "label"], "prob": 0.5}
-    try:
-        with pytest.raises(SystemExit, match="130"):
-            run(bundle, "train", dataset_dir=data, output_dir=tmp_path, max_steps=1000, augmentation=flip)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

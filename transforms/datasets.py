@@ -147,7 +147,7 @@ def attach_labels(data: DataSet, cases: list[Case], labels: dict[str, list[Path]
     """Pair by name, never by order. Returns the cases that have no label."""
     names = Counter(case.name.casefold() for case in cases)
     exact = {case.name for case in cases}
-    by_case = defaultdict(list)
+    by_case: dict[str, list[Path]] = defaultdict(list)
     for name, paths in labels.items():
         short = name if name.casefold() in names else LABEL_ENDING.sub("", name)
         if short.casefold() not in names:

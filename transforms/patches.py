@@ -104,7 +104,8 @@ class Patches:
             patch = {"image": self.cut(image, corner, self.plan.slices)}
             if case.label is not None:
                 patch["label"] = self.cut(opened(case.label), corner, 1)
-            patches.append(self.augmentation(patch) if self.augmentation else patch)
+            # Asking for a Compose's truth or length would reseed it at random.
+            patches.append(patch if self.augmentation is None else self.augmentation(patch))
         return {key: torch.stack([patch[key].as_subclass(Tensor) for patch in patches]) for key in patches[0]}
 
     def draw_corner(self, case: Prepared, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -117,7 +118,8 @@ class Patches:
         return rng.integers(lowest, highest + 1)
 
     def cut(self, volume: Tensor, corner: np.ndarray, slices: int) -> Tensor:
-        axis, padding = self.plan.slice_axis, []
+        axis = self.plan.slice_axis
+        padding: list[int] = []
         for k, (start, size) in enumerate(zip(corner.tolist(), self.plan.patch_size)):
             if k != axis:
                 before, after = max(-start, 0), max(start + size - volume.shape[1 + k], 0)

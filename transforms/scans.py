@@ -122,7 +122,7 @@ def read_with_nibabel(path: Path) -> Scan:
         if found[0] is None or found[1] is None:
             raise InputError(f"{path} lacks its {'.img' if found[0] else '.hdr'} file. Put the two side by side.")
         header_path, voxel_path = found[0], found[1]
-    with ImageOpener(header_path) as header_file, ImageOpener(voxel_path) as voxel_file:
+    with ImageOpener(str(header_path)) as header_file, ImageOpener(str(voxel_path)) as voxel_file:
         start = header_file.read(1024)
         kinds = NIBABEL_KINDS[:2] if header_path == voxel_path else NIBABEL_KINDS[2:]
         kind: Any = next((kind for kind in kinds if kind.header_class.may_contain_header(start)), None)

@@ -38,7 +38,7 @@ def download(folder: Path, *, url: str, md5: str) -> None:
 def draw_phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """An ellipsoid with a darker core, turned at random, in blotchy noise."""
     shape = rng.integers(32, 41, 3)
-    offsets = np.moveaxis(np.indices(shape), 0, -1) - shape * rng.uniform(0.4, 0.6, 3)
+    offsets = np.moveaxis(np.indices(shape.tolist()), 0, -1) - shape * rng.uniform(0.4, 0.6, 3)
     radius = np.linalg.norm(
         offsets @ Rotation.from_quat(rng.normal(size=4)).as_matrix() / rng.uniform(7, 13, 3), axis=-1
     )

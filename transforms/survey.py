@@ -84,7 +84,7 @@ def digest(voxels: np.ndarray, dtype: type) -> str:
     """The same for the same values, whatever the file's format or data type."""
     state = hashlib.sha256(str(voxels.shape).encode())
     for plane in voxels.T:
-        state.update(np.ascontiguousarray(plane, dtype))
+        state.update(np.ascontiguousarray(plane, dtype).data)
     return state.hexdigest()[:24]
 
 
@@ -100,7 +100,7 @@ def examine(case: Case, channels: int | None) -> Facts:
         digest(image.voxels, np.float32),
         digest(label, np.uint16),
         count_values(label) if case.label else {},
-        image.voxels[:, *np.unravel_index(chosen, image.shape)].astype(np.float32),
+        np.array([channel[np.unravel_index(chosen, image.shape)] for channel in image.voxels], np.float32),
     )
 
 

@@ -91,7 +91,7 @@ class SegCaps(nn.Module):
         logits = LOGITS_PER_LENGTH * scores
         if label is None:
             return logits
-        own = capsule_of_label(capsules, label if self.background_capsule else label - 1)
+        own = capsule_of_label(capsules, label if self.background_capsule else label.long() - 1)
         return CapsuleOutput(logits, lengths, self.reconstruct(own, label > 0), image)
 
 

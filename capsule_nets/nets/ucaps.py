@@ -105,9 +105,9 @@ class UCaps3D(nn.Module):
         skips = []
         for index, layer in enumerate(self.encoder):
             if index % 2 == 0:
-                skips.append(capsules.flatten(1, 2))
+                skips.append(channels_last(capsules.flatten(1, 2)))
             capsules = layer(capsules)
-        features = capsules.flatten(1, 2)
+        features = channels_last(capsules.flatten(1, 2))
         for up, block in zip(self.ups, self.decoder):
             skip = skips.pop()
             features = block(torch.cat([crop_like(up(features), skip, 3), skip], 1))

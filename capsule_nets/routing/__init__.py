@@ -13,7 +13,7 @@ from capsule_nets.routing.reference import Agreement, length, squash
 
 __all__ = ["Agreement", "length", "route", "squash"]
 
-KERNEL_DTYPES = {"cpu": (torch.float32, torch.bfloat16)}
+KERNEL_DTYPES: dict[str, tuple[torch.dtype, ...]] = {"cpu": (torch.float32, torch.bfloat16)}
 if find_spec("triton"):
     KERNEL_DTYPES["cuda"] = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -259,9 +259,9 @@ def flat(tensor: Tensor) -> np.ndarray:
 
 def launch(votes: Tensor, bias: Tensor, capsules: Tensor, out: Tensor, iterations: int, cosine: bool) -> Tensor:
     batch, positions, children, parents, atoms = votes.shape
-    job = Job(positions, children, parents, atoms, *votes.stride()[1:3], iterations, cosine)
+    job = Job(positions, children, parents, atoms, votes.stride(1), votes.stride(2), iterations, cosine)
     tiles, threads = batch * -(-positions // LANES), torch.get_num_threads()
-    workers = min(threads, tiles, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    workers = min(threads, tiles, numba.config.NUMBA_NUM_THREADS)
     memory = bias.new_empty(workers, tile_size(job) * LANES).numpy()  # Torch aligns to 64 bytes; NumPy does not.
     sums = bias.new_empty(tiles if out.numel() else 0, parents * atoms)
     arrays = flat(votes), flat(bias), flat(capsules), flat(out), sums.numpy()

@@ -125,8 +125,8 @@ def transpose_quads(builder: Any, rows: list) -> list:
         return shuffle(builder, a, b, [quad + k for quad in range(0, LANES, 4) for k in pattern])
 
     n = LANES
-    low, high = ([mix(*rows[r : r + 2], (k, n + k, k + 1, n + k + 1)) for r in (0, 2)] for k in (0, 2))
-    return [mix(*pair, (k, k + 1, n + k, n + k + 1)) for pair in (low, high) for k in (0, 2)]
+    low, high = ([mix(rows[r], rows[r + 1], (k, n + k, k + 1, n + k + 1)) for r in (0, 2)] for k in (0, 2))
+    return [mix(pair[0], pair[1], (k, k + 1, n + k, n + k + 1)) for pair in (low, high) for k in (0, 2)]
 
 
 def row_addresses(context: Any, builder: Any, array_type: Any, args: Any, width: int) -> list:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Template
+from matplotlib.colors import to_rgba_array
+from matplotlib.figure import Figure
 
 from capsule_nets.workflows.metrics import MEASURES, Score
 from capsule_transforms.files import write_atomically
@@ -61,8 +63,6 @@ def write_csv(path: Path, scores: Sequence[Score], folds: Mapping[str, int]) -> 
 
 
 def new_figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure  # Slow to load, and inference draws nothing.
-
     return Figure(figsize=(width, height), layout="constrained")
 
 
@@ -92,8 +92,6 @@ def draw_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
 
 def draw_slices(scan: Scan, truth: np.ndarray, prediction: np.ndarray) -> str:
     """Truth and prediction in each plane, where the most is labelled. All three are on RAS axes."""
-    from matplotlib.colors import to_rgba_array
-
     palette = to_rgba_array(["none", *(COLOURS[k % len(COLOURS)] for k in range(255))])
     palette[1:, 3] = 0.5
     labelled = (truth > 0) | (prediction > 0)
