@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import yaml
 from monai.bundle import ConfigParser, ConfigWorkflow
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from capsule_transforms.errors import InputError
 
@@ -87,13 +88,13 @@ def entry_point(command: Callable[[Settings, Path], None]) -> Callable[[], None]
 
     @functools.wraps(command)
     def run() -> None:
-        for name in ("capsule_nets", "capsule_transforms"):
-            if not (logger := logging.getLogger(name)).hasHandlers():
-                logger.addHandler(logging.StreamHandler())
+        loggers = [logging.getLogger(name) for name in ("capsule_nets", "capsule_transforms")]
+        for logger in loggers:
             logger.setLevel(logging.INFO)
         workflow = calling_workflow()
         try:
-            command(deepcopy(workflow.parser.get()), workflow.config_root_path)
+            with logging_redirect_tqdm(loggers):
+                command(deepcopy(workflow.parser.get()), workflow.config_root_path)
         except InputError as error:
             sys.exit(f"Error: {error}")
         except OSError as error:

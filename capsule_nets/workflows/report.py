@@ -34,7 +34,9 @@ def table_rows(summary: Mapping) -> list[list[str]]:
 
 def headline(summary: Mapping) -> str:
     if summary["mean_dice"] is None:
-        return "No held-out case could be scored."
+        return (
+            "No case has a labelled or predicted voxel." if summary.get("cases") else "Trained, with no case held out."
+        )
     seen = (
         f" {len(summary['seen'])} of them were seen in training, so this score is too high." if summary["seen"] else ""
     )
