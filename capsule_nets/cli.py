@@ -12,7 +12,7 @@ from capsule_transforms.datasets import find_data_set
 from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Layout
 
-DEMO_STEPS = 120
+DEMO_STEPS = 250
 
 
 def bundles_folder() -> Path:
@@ -32,18 +32,16 @@ def demo(data: Path | None, output: Path | None) -> None:
     bundle = bundles_folder() / "ucaps_3d"
     output = output or Path("runs", f"demo_{data.resolve().name}" if data else "demo")
     configs = [bundle / "configs/train.yaml"]
-    if data:
-        run_bundle(bundle, configs, dataset_dir=data, output_dir=output)
-    else:
+    if not data:
         data = output / "phantom"
         configs.append(bundles_folder() / "datasets/phantom.yaml")
-        run_bundle(bundle, configs, dataset_dir=data, output_dir=output, max_steps=DEMO_STEPS)
+    run_bundle(bundle, configs, dataset_dir=data, output_dir=output, max_steps=DEMO_STEPS)
     found = find_data_set(data, Layout())
     unseen = [case.images[0] for case in found.unlabelled if case.images[0].exists()]
     held_out = read_json(output / "folds.json")[0]
     scan = (unseen or [case.images[0] for case in found.labelled if case.name in held_out])[0]
     run_bundle(output, [output / "configs/inference.json"], dataset_dir=scan, output_dir=output / "masks")
-    print(f"\nOpen {output / 'report.html'}")
+    print(f"\nOpen {output / 'report.html'}. For the full recipe, train without --max_steps.")
 
 
 def copy(destination: Path) -> None:

@@ -99,7 +99,7 @@ def test_plain_pictures(tmp_path, ending, colour):
     assert (np.asarray(Image.open(tmp_path / "out/3_seg.png")) == 255 * label).mean() > 0.97
 
 
-def test_the_demo_from_copied_bundles(tmp_path, monkeypatch):
+def test_the_demo_from_copied_bundles(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "transforms.py").write_text("raise SystemExit('the wrong transforms')")
     cli.main(["copy"])
@@ -108,4 +108,5 @@ def test_the_demo_from_copied_bundles(tmp_path, monkeypatch):
     monkeypatch.setattr(cli, "DEMO_STEPS", 2)
     cli.main(["demo"])
     assert metrics_of(tmp_path / "runs/demo")["cases"] == 4
+    assert "training cases: 12" in capfd.readouterr().err
     assert (tmp_path / "runs/demo/masks/phantom_016_seg.nii.gz").is_file()

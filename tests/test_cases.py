@@ -130,7 +130,9 @@ def facts(names, digests=None):
         (("hippocampus_003", "hippocampus_004"), "hippocampus_005", None),
         (("sub-a1_ses-1_T1w", "sub-a1/ses-2/x"), "sub-a10_ses-1_T1w", None),
         (("patient001_frame01", "Patient001_frame12"), "patient002_frame01", None),
-        (("ab_left", "ab_right"), "cd_left", "(.*)_"),
+        (("vol7_slice_001", "vol7_slice_120"), "vol8_slice_001", None),
+        (("knee3_left", "knee3-Right_T2"), "knee4_left", None),
+        (("ab_pre", "ab_post"), "cd_pre", "(.*)_"),
     ],
 )
 def test_who_is_who(same, other, pattern):

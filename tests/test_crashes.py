@@ -116,3 +116,10 @@ def test_a_loss_that_is_not_finite_stops_the_run(data, tmp_path):
     message = refusal("segcaps_3d", "train", dataset_dir=data, output_dir=tmp_path, learning_rate=1e30, **SETTINGS)
     assert "not finite" in message and "--learning_rate" in message
     assert not (tmp_path / "models").exists()
+
+
+def test_a_run_that_stored_nothing_leaves_its_folder_free(data, tmp_path):
+    settings = SETTINGS | {"dataset_dir": data, "output_dir": tmp_path, "max_steps": 1}
+    assert "not finite" in refusal("ucaps_3d", "train", **settings, **{"loss::margin": 1e300})
+    run("ucaps_3d", "train", **settings)
+    assert "holds a run with loss" in refusal("ucaps_3d", "train", **settings, **{"loss::margin": 1e300})

@@ -286,9 +286,11 @@ def test_every_problem_is_listed_at_once_without_a_traceback(tmp_path):
     (root / "imagesTr/case_2.nii.gz").write_bytes(b"\x1f\x8b")
     save(root / "labelsTr/case_3.nii.gz", blocks()[1] * 7)
     save(root / "labelsTr/case_4.nii.gz", blocks()[1], np.eye(4))
+    save(root / "imagesTr/case_5.nii.gz", np.where(np.indices((14, 16, 12))[:2].any(0), blocks(5)[0], np.nan))
     result = run_in_shell("ucaps_3d", "train", dataset_dir=root, output_dir=tmp_path / "run")
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
+    assert "case_5.nii.gz: 12 NaN" in result.stderr
     assert all(f"case_{k}" in result.stderr for k in range(5))
     assert result.stderr.splitlines()[-1] == "Nothing was trained. Correct what is listed above, and run again."
 

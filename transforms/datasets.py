@@ -19,7 +19,7 @@ from capsule_transforms.inputs import (
     volumes_or_pictures,
 )
 
-IMAGE_FOLDERS = ("imagestr", "images", "image", "imgs", "img", "scans")
+IMAGE_FOLDERS = ("imagestr", "images", "image", "imgs", "img", "scans", "imagests")
 LABEL_ENDING = re.compile(r"[-_. ](seg|segmentation|mask|label|labels|gt)$", re.IGNORECASE)
 
 

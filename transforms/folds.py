@@ -15,6 +15,7 @@ from capsule_transforms.survey import Facts
 
 logger = logging.getLogger(__name__)
 PERSON = re.compile(r"(?<![a-z])(sub-[a-z0-9]+|(?:subject|subj|sub|patient|pat)[-_ ]?\d+)", re.IGNORECASE)
+PART_OF_A_PERSON = re.compile(r"(.+?)[-_ /](?:(?:slice|frame|visit|ses|session)[-_ ]?\d|(?:left|right)(?![a-z]))", re.I)
 
 
 def subject_of(case: Case, pattern: str | None = None) -> str:
@@ -31,7 +32,7 @@ def subject_of(case: Case, pattern: str | None = None) -> str:
         return match[min(1, match.re.groups)]
     if match := re.search(r"(?:^|/)hippocampus_(\d+)$", case.name):  # 2k - 1 and 2k are one person's two sides.
         return f"hippocampus pair {(int(match[1]) + 1) // 2}"
-    match = PERSON.search(case.name)
+    match = PERSON.search(case.name) or PART_OF_A_PERSON.match(case.name)
     return match[1].lower() if match else case.name
 
 
@@ -64,7 +65,10 @@ def make_folds(
         return [names]
     units = [[each] for each in facts] if split == "paper" else people(facts, pattern, count)
     if len(units) < count:
-        raise InputError(f"{count} folds need {count} people, and there are {len(units)}. Set --folds, or --fold all.")
+        raise InputError(
+            f"{count} folds need {count} people, and there are {len(units)}. Set --folds or --fold all; "
+            "or, if the names hide more people, --subject_pattern."
+        )
     folds: list[list[str]] = [[] for _ in range(count)]
     for index in np.random.RandomState(0).permutation(len(units)):
         min(folds, key=len).extend(each.case.name for each in units[index])

@@ -39,7 +39,7 @@ def nifti_bytes(voxels: np.ndarray, scan: Scan) -> bytes:
 
 def analyze_bytes(mask: np.ndarray, scan: Scan) -> dict[str, bytes]:
     shape = (*scan.shape, 1) if scan.header and scan.header.get_data_shape()[3:] == (1,) else scan.shape
-    image = nib.AnalyzeImage(mask.reshape(shape), scan.affine)
+    image = nib.AnalyzeImage(mask.reshape(shape), scan.affine, dtype=np.uint8 if mask.itemsize == 1 else np.int32)
     if scan.header and not isinstance(scan.header, nib.Nifti1Header):
         image.header["orient"] = scan.header["orient"]
     buffers = {"header": io.BytesIO(), "image": io.BytesIO()}

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import json
 import logging
 import math
 import re
@@ -62,6 +63,7 @@ RULES: dict[tuple[str, ...], tuple[str, Callable]] = {
     ("label_aliases", "patch_sizes"): ("a mapping", lambda value: isinstance(value, dict)),
     ("probabilities", "include_seen", "analyze_masks"): one_of(True, False),
     ("ensemble",): ("true, false or a list of runs", lambda value: isinstance(value, list) or value in (True, False)),
+    ("protocol",): one_of("compact", "paper"),
     ("split",): one_of("subject", "paper"),
     ("precision",): one_of("auto", "fp32", "bf16"),
     ("spatial_dims",): one_of(2, 3),
@@ -91,6 +93,8 @@ def entry_point(command: Callable[[Settings, Path], None]) -> Callable[[], None]
         loggers = [logging.getLogger(name) for name in ("capsule_nets", "capsule_transforms")]
         for logger in loggers:
             logger.setLevel(logging.INFO)
+            if not logger.hasHandlers():
+                logger.addHandler(logging.StreamHandler())
         workflow = calling_workflow()
         try:
             with logging_redirect_tqdm(loggers):
@@ -180,7 +184,10 @@ def spelled_out(parser: ConfigParser, key: str) -> Any:
     if isinstance(value, str) and re.fullmatch(r"@[\w:]+", value):
         return spelled_out(parser, value[1:])
     if isinstance(value, str) and value.startswith("$") and "@" in value:
-        return build(parser, key)
+        try:
+            return json.loads(json.dumps(build(parser, key)))
+        except TypeError as error:
+            raise InputError(f"{key} cannot be stored with the run. Write it with _target_, not with $.") from error
     if isinstance(value, list):
         return [spelled_out(parser, f"{key}::{index}") for index in range(len(value))]
     if not isinstance(value, dict):

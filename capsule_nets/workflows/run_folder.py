@@ -62,7 +62,10 @@ class RunFolder:
         self.check()
 
     def check(self) -> dict:
+        """The record of the work in this folder. A run that failed before it stored any leaves the folder free."""
         record = read_record(self.path)
+        if not any(next(self.path.glob(f"{below}{name}"), None) for name in OUTPUTS for below in ("", "*/")):
+            return {}
         if not record:
             if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
                 raise self.refusal(f"already holds {taken[0]}")
@@ -88,6 +91,8 @@ class RunFolder:
         except Timeout as error:
             raise self.refusal("is in use by another process") from error
         try:
+            if not self.check():
+                (self.path / "run.json").unlink(missing_ok=True)
             yield
         finally:
             shutil.rmtree(self.spill, ignore_errors=True)

@@ -151,8 +151,6 @@ def cross_validate(given: Settings, config_folder: Path) -> None:
         for fold in folds:  # Whatever would stop a later fold stops the run now.
             fold_folder(fold)
             given_stem(study, study.split(fold)[1])
-        if read_record(top.path):
-            top.claim(inputs_digest(study))
         for fold in folds:
             run_fold(study, fold)
             if fold == 0:
