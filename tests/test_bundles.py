@@ -54,6 +54,12 @@ def test_trains_and_predicts(folders, tmp_path, recipe, overlay):
     assert np.array_equal(*(voxels_of(tmp_path / f"{folder}/{name}_seg.nii.gz") for folder in ("masks", "predictions")))
 
 
+def test_cross_validation_takes_recipes_without_naming_train_yaml(folders, tmp_path):
+    settings = {"dataset_dir": folders / "phantom", "output_dir": tmp_path, "max_steps": 1, "fold": 1}
+    run("segcaps_2d", "cross_validate", "paper", "em_paper", **settings)
+    assert metrics_of(tmp_path / "fold_1")["run"]["network"] == "EMSegCaps2D"
+
+
 def test_iseg_holds_out_subject_9_and_answers_in_the_challenges_form(folders, tmp_path):
     run(
         "ucaps_3d",

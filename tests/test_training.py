@@ -206,8 +206,8 @@ def test_pretraining_never_sees_the_scored_people(tmp_path):
 
 
 def test_pretraining_on_a_folder_of_scans(data, tmp_path):
-    run("ss_3dcapsnet", "pretrain", dataset_dir=data / "imagesTr", output_dir=tmp_path, pretrain_steps=2)
-    assert metrics_of(tmp_path)["run"]["scans"] == 8
+    run("ss_3dcapsnet", "pretrain", dataset_dir=data / "imagesTr", output_dir=tmp_path, max_steps=2)
+    assert [metrics_of(tmp_path)["run"][key] for key in ("scans", "steps")] == [8, 2]
 
 
 def test_any_monai_network_by_config(data, tmp_path):

@@ -5,6 +5,7 @@ the logit of round k is ``scale * vote · target[k]``, where ``target[k]`` sums 
 ``scale`` is 1 (dot) or one over the vote's length (cosine). The backward pass routes each tile again.
 """
 
+import threading
 from collections import namedtuple
 from typing import Any
 
@@ -31,6 +32,8 @@ from capsule_nets.routing.reference import EPSILON
 
 # Without reference counts and Python wrappers, calls are free and the first compilation is short.
 helper = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+ONE_LAUNCH = threading.Lock()  # Without OpenMP, Numba aborts when two threads start parallel work.
 
 Job = namedtuple("Job", "positions children parents atoms position_stride child_stride iterations cosine")
 # Pointers to lanes. A capsule's atoms are consecutive, and `pair` counts children times parents.
@@ -258,6 +261,8 @@ def flat(tensor: Tensor) -> np.ndarray:
 
 
 def launch(votes: Tensor, bias: Tensor, capsules: Tensor, out: Tensor, iterations: int, cosine: bool) -> Tensor:
+    if votes.is_contiguous():  # Then a tile may span the batch, which fills the lanes of a layer with no grid.
+        votes = votes.flatten(0, 1)[None]
     batch, positions, children, parents, atoms = votes.shape
     job = Job(positions, children, parents, atoms, votes.stride(1), votes.stride(2), iterations, cosine)
     tiles, threads = batch * -(-positions // LANES), torch.get_num_threads()
@@ -268,8 +273,9 @@ def launch(votes: Tensor, bias: Tensor, capsules: Tensor, out: Tensor, iteration
     if workers == 1:
         work(0, tiles, memory[0], job, *arrays)
     else:
-        numba.set_num_threads(workers)
-        work_in_parallel(tiles, memory, np.array(job), *arrays)
+        with ONE_LAUNCH:
+            numba.set_num_threads(workers)
+            work_in_parallel(tiles, memory, np.array(job), *arrays)
         if torch.get_num_threads() != threads:  # Numba's first launch resets the OpenMP pool that it shares with torch.
             torch.set_num_threads(threads)
     return sums

@@ -30,7 +30,7 @@ TEXT_KEYS = {
     *("_meta_", "channels", "labels", "channel_suffixes", "label_suffix", "subject_pattern", "held_out"),
 }
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
-WORDS = {"true": True, "false": False, "null": None, "none": None}
+WORDS = {"true": True, "false": False, "null": None}
 
 
 def is_whole(value: Any, least: int) -> bool:
@@ -135,22 +135,22 @@ def settle(given: Settings, known: Settings, config_folder: Path) -> Settings:
     """``given`` over ``known``, checked. A key that nothing reads is a typing mistake."""
     merged = known | {key: value if key in TEXT_KEYS else as_meant(value) for key, value in given.items()}
     referenced = {name for text in strings(merged) for name in re.findall(r"@(\w+)", text)}
-    for key in given.keys() - known.keys() - referenced - RUNNER_KEYS:
-        close = difflib.get_close_matches(str(key), known, 1)
-        raise InputError(
-            f"There is no setting --{key} here. " + (f"Did you mean --{close[0]}?" if close else "Remove it.")
-        )
+    if unknown := sorted(map(str, given.keys() - known.keys() - referenced - RUNNER_KEYS)):
+        close = difflib.get_close_matches(unknown[0], known, 1)
+        remedy = f"Did you mean --{close[0]}?" if close else "Remove it."
+        raise InputError(f"There is no setting --{unknown[0]} here. {remedy}")
     if not merged["dataset_dir"] or merged["dataset_dir"] is True:
         raise InputError("No data was given. Set --dataset_dir.")
     merged["bundle_root"] = merged["bundle_root"] or config_folder.absolute().parent
     ruled = {key: rule for keys, rule in RULES.items() for key in keys}
+    every_default = defaults(*DEFAULTS)
     for key in (key for key in merged if key in ruled or key in PATH_KEYS):
         value = merged[key]
         if isinstance(value, str) and value.startswith(("@", "$")):
             value = merged[key] = as_meant(build(ConfigParser(deepcopy(merged)), key))
         if key in PATH_KEYS:  # MONAI rewrites every # as ::.
             merged[key] = None if value in (None, "null") else str(Path(str(value).replace("::", "#")).expanduser())
-        elif value is not None or defaults(*DEFAULTS).get(key) is not None:
+        elif value is not None or every_default.get(key) is not None:
             if isinstance(value, float) and value.is_integer():
                 value = merged[key] = int(value)
             if not ruled[key][1](value):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 import torch
@@ -67,7 +68,7 @@ class WindowInferer(Inferer):
         count = math.ceil((length - thickness) / max(thickness * (1 - overlap[0]), 1)) + 1
         starts = np.linspace(0, length - thickness, count).round().astype(int).tolist()
         weight = compute_importance_map((thickness,), "gaussian", device=device)
-        total = sum(pad(weight, (start, length - thickness - start)) for start in starts)
+        total = torch.stack([pad(weight, (start, length - thickness - start)) for start in starts]).sum(0)
         unfinished = None
         for start, following in pairwise([*starts, length]):
             stop = start + thickness
@@ -77,12 +78,10 @@ class WindowInferer(Inferer):
                 slab = image[:, start:stop]
             else:
                 slab = with_neighbours(image[:, start:stop], axis, 0, image.shape[1 + axis], self.slices)
-            logits: Tensor = sliding_window_inference(
-                slab[None].to(device), window, at_once, predict, overlap, "gaussian"
-            )[0]  # type: ignore[assignment,index]
-            logits *= (weight / total[start:stop])[:, None, None]  # type: ignore[index]
+            blended = sliding_window_inference(slab[None].to(device), window, at_once, predict, overlap, "gaussian")
+            logits = cast(Tensor, blended)[0].mul_((weight / total[start:stop])[:, None, None])
             if unfinished is not None:
                 logits[:, : unfinished.shape[1]] += unfinished
             unfinished = logits[:, following - start :].clone()
             yield logits[:, : following - start]
-            del logits
+            del logits, blended

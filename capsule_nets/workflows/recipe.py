@@ -22,7 +22,7 @@ REQUIRED = ("network_def", "loss", "optimizer", "max_steps", "batch_size", "lear
 def training_settings(given: Settings, config_folder: Path, output_suffix: str = "") -> tuple[Settings, Hardware]:
     """A config such as cross_validate.yaml builds on the train.yaml beside it."""
     recipe = config_folder / "train.yaml"
-    below = ConfigParser.load_config_file(recipe) if recipe.is_file() and "optimizer" not in given else {}
+    below = ConfigParser.load_config_file(recipe) if recipe.is_file() else {}
     settings = settle(below | given, defaults("common", "data", "training"), config_folder)
     if missing := [key for key in REQUIRED if settings[key] is None]:
         raise InputError(f"The config sets no {missing[0]}. Put a bundle's train.yaml first in --config_file.")
