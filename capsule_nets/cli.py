@@ -1,6 +1,7 @@
 """``capsule-nets``: what ``python -m monai.bundle run`` cannot do by itself."""
 
 import argparse
+import json
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from capsule_transforms.datasets import find_data_set
 from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Layout
 
-DEMO_STEPS = 250
+DEMO_STEPS = {"phantom": 120, "real": 250}
 
 
 def bundles_folder() -> Path:
@@ -21,7 +22,7 @@ def bundles_folder() -> Path:
 
 def run_bundle(root: Path, configs: list[Path], **overrides: object) -> None:
     """Through the command line, and shown, so that the demo teaches the real commands."""
-    options = {"bundle_root": root, "config_file": list(map(str, configs))} | overrides
+    options = {"bundle_root": root, "config_file": json.dumps(list(map(str, configs)), ensure_ascii=False)} | overrides
     arguments = ["-m", "monai.bundle", "run", *(str(x) for key, value in options.items() for x in (f"--{key}", value))]
     print(f"\n$ {shlex.join(['python', *arguments])}\n", flush=True)
     if status := subprocess.run([sys.executable, *arguments]).returncode:
@@ -32,10 +33,11 @@ def demo(data: Path | None, output: Path | None) -> None:
     bundle = bundles_folder() / "ucaps_3d"
     output = output or Path("runs", f"demo_{data.resolve().name}" if data else "demo")
     configs = [bundle / "configs/train.yaml"]
+    steps = DEMO_STEPS["real" if data else "phantom"]
     if not data:
         data = output / "phantom"
         configs.append(bundles_folder() / "datasets/phantom.yaml")
-    run_bundle(bundle, configs, dataset_dir=data, output_dir=output, max_steps=DEMO_STEPS)
+    run_bundle(bundle, configs, dataset_dir=data, output_dir=output, max_steps=steps)
     found = find_data_set(data, Layout())
     unseen = [case.images[0] for case in found.unlabelled if case.images[0].exists()]
     held_out = read_json(output / "folds.json")[0]

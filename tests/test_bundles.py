@@ -111,7 +111,7 @@ def test_the_demo_from_copied_bundles(tmp_path, monkeypatch, capfd):
     cli.main(["copy"])
     assert (tmp_path / "bundles/ss_3dcapsnet/configs/pretrain.yaml").is_file()
     monkeypatch.setattr(cli, "bundles_folder", lambda: tmp_path / "bundles")
-    monkeypatch.setattr(cli, "DEMO_STEPS", 2)
+    monkeypatch.setitem(cli.DEMO_STEPS, "phantom", 2)
     cli.main(["demo"])
     assert metrics_of(tmp_path / "runs/demo")["cases"] == 4
     assert "training cases: 12" in capfd.readouterr().err
