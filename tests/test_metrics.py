@@ -6,8 +6,9 @@ import pytest
 import torch
 from monai.metrics import compute_confusion_matrix_metric, compute_hausdorff_distance, get_confusion_matrix
 from scipy.ndimage import gaussian_filter
+from scipy.spatial.distance import cdist
 
-from capsule_nets.workflows.metrics import Score, score_case, summarise
+from capsule_nets.workflows.metrics import Score, percentile_95, score_case, summarise
 from capsule_nets.workflows.report import write_csv
 
 NAMES = ["background", "a", "b"]
@@ -26,6 +27,13 @@ def test_scores_equal_monais(seed):
     theirs = [compute_confusion_matrix_metric(name, matrix)[0] for name in ("f1 score", "precision", "recall")]
     theirs.append(compute_hausdorff_distance(predicted, true, percentile=95, spacing=list(spacing[: true.ndim - 2]))[0])
     assert ours == pytest.approx(torch.stack(theirs, 1).numpy(), rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_shortcut_to_the_percentile_is_exact(seed):
+    rng = np.random.default_rng(seed)
+    points, others = rng.normal(size=(rng.integers(1, 2000), 3)) * [30, 1, 1], rng.normal(3 * seed, 1, (50, 3))
+    assert percentile_95(points, others) == pytest.approx(np.percentile(cdist(points, others).min(1), 95), rel=1e-12)
 
 
 def test_absent_classes():

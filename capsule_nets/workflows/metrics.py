@@ -6,14 +6,15 @@ scan's diagonal; whichever of precision and recall would be 0 / 0 is left out.
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import ndimage
 from scipy.spatial import KDTree
 
 MEASURES = ("dice", "precision", "recall", "hd95")
+SAMPLE_STEP = 37
 
 
 class Score(NamedTuple):
@@ -30,11 +31,27 @@ def surface(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return np.argwhere(mask & ~ndimage.binary_erosion(mask)) @ axes.T
 
 
+def percentile_95(points: np.ndarray, others: np.ndarray) -> float:
+    """Of the distances from ``points`` to the nearest of ``others``, exactly.
+
+    Distance maps of a large scan do not fit in memory, and a tree is slow for points far from it. So a sample is
+    measured first. It bounds every other point's distance, and only those that could be the percentile are measured.
+    """
+    tree, sample = KDTree(others, balanced_tree=False, compact_nodes=False), points[::SAMPLE_STEP]
+    workers = torch.get_num_threads() if len(points) > 10_000 else 1
+    slack, nearest = KDTree(sample).query(points, workers=workers)
+    distances = tree.query(sample, workers=workers)[0][nearest]
+    low = np.percentile(distances - slack, 95, method="lower")
+    high = np.percentile(distances + slack, 95, method="higher")
+    undecided = (distances + slack >= low) & (distances - slack <= high)
+    distances[undecided] = tree.query(points[undecided], workers=workers)[0]
+    return float(np.percentile(distances, 95))
+
+
 def hd95(truth: np.ndarray, prediction: np.ndarray, axes: np.ndarray) -> float:
-    """The larger of the two directed 95th percentiles, as in MONAI. Trees need far less memory than distance maps."""
+    """The larger of the two directed 95th percentiles, as in MONAI."""
     first, second = surface(truth, axes), surface(prediction, axes)
-    tree = partial(KDTree, balanced_tree=False, compact_nodes=False)  # Far quicker to build on a grid.
-    return max(np.percentile(tree(a).query(b)[0], 95) for a, b in ((first, second), (second, first)))
+    return max(percentile_95(first, second), percentile_95(second, first))
 
 
 def score_case(
@@ -59,7 +76,7 @@ def score_case(
         )
         true, predicted = truth[box] == index, prediction[box] == index
         both, wanted, found = (np.count_nonzero(x) for x in (true & predicted, true, predicted))
-        distance = diagonal if not all(boxes) else float(hd95(true, predicted, axes)) if distances else math.nan
+        distance = diagonal if not all(boxes) else hd95(true, predicted, axes) if distances else math.nan
         shares = (both / total if total else math.nan for total in ((wanted + found) / 2, found, wanted))
         scores.append(Score(case, names[index], *map(float, shares), distance))  # type: ignore[call-arg,arg-type]
     return scores
