@@ -213,7 +213,7 @@ def test_pretraining_on_a_folder_of_scans(data, tmp_path):
 def test_any_monai_network_by_config(data, tmp_path):
     overlay = "\ufeffnetwork_def:\r\n  _target_: UNet\r\n  spatial_dims: 3\r\n  in_channels: '@in_channels'\r\n"
     overlay += "  out_channels: '@out_channels'\r\n  channels: '@widths'\r\n  strides: [2, 2, 2, 2]\r\n"
-    overlay += "widths: [4, 4, 4, 4, 4]\r\nlearning_rate: 1e-4\r\n"
+    overlay += "widths: [4, 4, 4, 4, 4]\r\nlearning_rate: 1e-4\r\nbatch_size: '2'\r\n"
     overlay += "loss: {_target_: DiceCELoss, softmax: true, to_onehot_y: true}"
     (tmp_path / "net.yaml").write_bytes(overlay.encode())
     run("unet_3d", "train", tmp_path / "net.yaml", dataset_dir=data, output_dir=tmp_path / "run", max_steps=1)

@@ -82,7 +82,7 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict:
         mapping = dict(pairs)
-        if repeated := [key for key, value in pairs if mapping[key] != value]:
+        if repeated := [key for key, value in pairs if repr(mapping[key]) != repr(value)]:
             raise ValueError(f"{repeated[0]!r} is given twice")
         return mapping
 

@@ -29,7 +29,7 @@ TEXT_KEYS = {
     *PATH_KEYS,
     *("_meta_", "channels", "labels", "channel_suffixes", "label_suffix", "subject_pattern", "held_out"),
 }
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -113,13 +113,15 @@ def entry_point(command: Callable[[Settings, Path], None]) -> Callable[[], None]
 
 
 def as_meant(value: Any) -> Any:
-    """The command line leaves ``false`` a string, and YAML does the same to ``1e-4``."""
+    """The command line leaves ``false`` a string, and YAML does the same to ``1e-4`` and quoted numbers."""
     if isinstance(value, Mapping):
         return {key: as_meant(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [as_meant(each) for each in value]
     if isinstance(value, str):
-        value = float(value) if NUMBER.fullmatch(value) else WORDS.get(value.lower(), value)
+        if NUMBER.fullmatch(value):
+            return int(value) if value.isdigit() else float(value)
+        return WORDS.get(value.lower(), value)
     return value
 
 
