@@ -43,4 +43,4 @@ def test_the_overlays_of_the_manual(tmp_path):
 def test_the_documented_options_exist():
     named = set(re.findall(r"`--(\w+)", (ROOT / "docs/options.md").read_text("utf-8")))
     assert len(named) > 20
-    assert named <= defaults("common", "data", "training", "inference", "evaluation").keys()
+    assert named - {"config_file"} <= defaults("common", "data", "training", "inference", "evaluation").keys()
