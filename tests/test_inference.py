@@ -143,3 +143,9 @@ def test_evaluate_refuses_labels_that_mean_something_else(trained, tmp_path):
 def test_a_picture_does_not_suit_a_model_of_scans(trained, tmp_path):
     Image.fromarray(IMAGE[:, :, 3].astype(np.uint8)).save(tmp_path / "a.png")
     assert "a.png does not suit" in predict(trained, tmp_path, tmp_path / "out", refusal)
+
+
+def test_one_of_monais_inferers_can_take_our_place(trained, clean_mask, tmp_path):
+    inferer = {"_target_": "SlidingWindowInferer", "roi_size": [16, 16, 16]}
+    predict(trained, save(tmp_path / "a.nii", IMAGE), tmp_path, inferer=inferer)
+    assert np.array_equal(voxels_of(tmp_path / "a_seg.nii.gz"), clean_mask)

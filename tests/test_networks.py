@@ -221,4 +221,4 @@ def test_layers_and_squash_are_known_to_monai():
 def test_the_classifier_example_learns():
     accuracy, error = runpy.run_path(str(ROOT / "examples/classifier.py"))["train"]()
     assert accuracy > 0.95
-    assert error < 0.06  # A blank image has 0.085, the mean image 0.08 and the noise alone 0.01.
+    assert error < 0.06  # Drawing nothing gives about 0.09.

@@ -1,6 +1,5 @@
 """Segmenting labelled cases into a run folder, and publishing their scores."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +19,6 @@ from capsule_transforms.labels import read_classes
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan
 from capsule_transforms.survey import read_image
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass

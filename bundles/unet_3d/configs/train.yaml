@@ -7,7 +7,7 @@ network_def:
   _target_: BasicUNet
   in_channels: "@in_channels"
   out_channels: "@out_channels"
-  norm: batch # As in the compact 3D-UCaps. It scores a point more than instance normalisation here.
+  norm: batch # As in the compact 3D-UCaps. On Hippocampus it scores a point more than instance normalisation.
 
 loss:
   _target_: capsule_nets.CapsuleLoss
