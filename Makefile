@@ -32,6 +32,8 @@ gpu-benchmark: .venv/.run
 .venv/.run: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile "$(TORCH)" -e .
+	@# Compiling only the modules in use is far quicker than letting pip compile them all.
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c "import capsule_nets.workflows, capsule_nets.routing.cpu, torch._dynamo"
 	touch $@
 
 .venv/.test: .venv/.run
