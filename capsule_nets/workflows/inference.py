@@ -5,19 +5,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from capsule_nets.workflows.config import Settings, defaults, entry_point, settle
+from capsule_nets.workflows.config import DEFAULTS, Settings, defaults, entry_point, settle
 from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
 from capsule_nets.workflows.run_folder import RunFolder, read_record
 from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show
 from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
-from capsule_nets.workflows.study import digest_of, file_digest, layout_of, open_data_set
+from capsule_nets.workflows.study import check_grids, digest_of, file_digest, layout_of, open_data_set
 from capsule_transforms.datasets import DataSet
 from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Layout, find_inputs
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan
-from capsule_transforms.preprocess import model_shape
 from capsule_transforms.survey import check_labels, survey
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Settings, list[Path], Segmenter]:
     if "optimizer" in given:  # MONAI's habit is train.yaml, then evaluate.yaml. The run knows its own network.
-        given = {key: value for key, value in given.items() if key not in defaults("training")}
+        given = {key: value for key, value in given.items() if key not in DEFAULTS["training"]}
     known = defaults("common", "data", "inference", *sections)
     root = Path(settle(given, known, config_folder)["bundle_root"])
     settings = settle(stored_settings(root) | given, known, config_folder)
@@ -93,9 +92,7 @@ def evaluate(given: Settings, config_folder: Path) -> None:
     with folder.locked():
         facts = survey(data.labelled, len(plan.channels), data.problems)
         check_labels(facts, plan.labels, plan.label_aliases, data.problems)
-        for each in facts:
-            with data.problems.collected():
-                model_shape(each.case.images[0], each.shape, each.spacing, plan)
+        check_grids(facts, plan, data.problems)
         data.problems.raise_if_any("Nothing was scored.")
         trained_on = {digest for run in runs for digest in read_record(run).get("seen", ())}
         seen = [each.case.name for each in facts if each.image_digest in trained_on]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from capsule_nets.workflows.config import Settings, build, parser_for
 from capsule_transforms.datasets import DataSet, find_data_set, parse_labels
-from capsule_transforms.errors import InputError
+from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.folds import make_folds, subject_of
 from capsule_transforms.inputs import Layout
 from capsule_transforms.plan import Plan, make_plan
@@ -34,6 +34,13 @@ def open_data_set(settings: Settings, layout: Layout, *, needs_labels: bool = Tr
     if settings["labels"]:
         data.labels = parse_labels(settings["labels"], "--labels")
     return data
+
+
+def check_grids(facts: Iterable[Facts], plan: Plan, problems: Problems) -> None:
+    """Every case must be able to reach the model's grid."""
+    for each in facts:
+        with problems.collected():
+            model_shape(each.case.images[0], each.shape, each.spacing, plan)
 
 
 def digest_of(facts: Iterable[Facts], *more: object) -> str:
@@ -109,8 +116,6 @@ class Study:
             patch_size=settings["patch_size"] or settings["patch_sizes"].get(settings["protocol"]),
             **{key: settings[key] for key in ("spatial_dims", "slices", "slice_axis", "spacing")},
         )
-        for each in self.labelled + self.unlabelled:
-            with self.data.problems.collected():
-                model_shape(each.case.images[0], each.shape, each.spacing, plan)
+        check_grids(self.labelled + self.unlabelled, plan, self.data.problems)
         self.data.problems.raise_if_any("Nothing was trained.")
         return plan
