@@ -8,17 +8,11 @@ from monai.networks.layers import Act, Conv
 from torch import Tensor, nn
 from torch.nn import functional
 
-from capsule_nets.routing import Agreement, is_exporting, route, squash
-from capsule_nets.routing.em import em_route
+from capsule_nets.convolution import channels_last, convolve, convolve_slab
+from capsule_nets.routing import Agreement, is_exporting, route, route_matrices, squash
+from capsule_nets.slabs import InSlabs, Slabs, rows_at_once
 
 Shape = Sequence[int]  # (types, atoms)
-
-
-def channels_last(features: Tensor) -> Tensor:
-    """Convolutions are fastest in this layout, and keep it."""
-    moved = features.movedim(1, -1)
-    # Through one axis, since contiguous() leaves a batch of one with any stride, and torch then misreads the layout.
-    return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
 def crop_like(features: Tensor, other: Tensor, spatial_dims: int) -> Tensor:
@@ -125,21 +119,23 @@ class ConvCapsule(RoutedCapsule):
         window = (kernel_size / stride if transposed else kernel_size) ** spatial_dims
         nn.init.normal_(self.conv.weight, std=self.vote_spread(children[0] * window, child_length))
 
-    def votes(self, children: Tensor) -> Tensor:
-        types = children.shape[1]
+    def votes(self, children: Tensor, *, is_slab: bool = False) -> Tensor:
+        types, convolution = children.shape[1], convolve_slab if is_slab else convolve
         if self.shared:
-            votes = self.conv(channels_last(children.flatten(0, 1))).unflatten(0, (-1, types))
+            votes = convolution(self.conv, channels_last(children.flatten(0, 1))).unflatten(0, (-1, types))
         else:
-            convolve = self.convolve_densely if children.is_cuda and not self.conv.transposed else self.conv
-            votes = convolve(channels_last(children.flatten(1, 2))).unflatten(1, (types, -1))
+            votes = convolution(self.conv, channels_last(children.flatten(1, 2))).unflatten(1, (types, -1))
         return votes.unflatten(2, self.bias.shape)
 
-    def convolve_densely(self, features: Tensor) -> Tensor:
-        """``self.conv`` with its groups on the diagonal of one kernel. Despite the zeros, cuDNN is far faster so."""
-        conv = self.conv
-        weight = torch.diag_embed(conv.weight.unflatten(0, (conv.groups, -1)).movedim(0, -1), dim1=0, dim2=2)
-        function = torch.conv2d if features.ndim == 4 else torch.conv3d
-        return function(features, weight.flatten(2, 3).flatten(0, 1), conv.bias, conv.stride, conv.padding)
+    def route_slab(self, children: Tensor) -> Tensor:
+        return route(self.votes(children, is_slab=True), self.bias, self.iterations, self.agreement)
+
+    def forward(self, children: Tensor) -> Tensor:
+        types, (kernel_size, *_), (stride, *_) = children.shape[1], self.conv.kernel_size, self.conv.stride
+        rows = rows_at_once(children, stride, types * self.bias.numel())
+        if not rows or types == 1 or self.conv.transposed:
+            return super().forward(children)
+        return InSlabs.apply(Slabs(self.route_slab, kernel_size, stride, rows), children, *self.parameters())
 
 
 class MatrixCapsule(nn.Module):
@@ -163,17 +159,12 @@ class MatrixCapsule(nn.Module):
         """``[B, types, C, H, W]`` to ``[B, children, C, H', W']``. Outside the image, children are inactive."""
         size, (height, width) = self.kernel_size, values.shape[-2:]
         padded = functional.pad(values, (size // 2,) * 4)
-        shifts = [(y, x) for y in range(size) for x in range(size)]
-        return torch.cat([padded[..., y : y + height : self.stride, x : x + width : self.stride] for y, x in shifts], 1)
+        rows = (padded[..., y : y + height : self.stride, :] for y in range(size))
+        return torch.cat([row[..., x : x + width : self.stride] for row in rows for x in range(size)], 1)
 
     def forward(self, children: Tensor) -> Tensor:
-        poses = self.windows(children[:, :, :16])
-        activations = self.windows(children[:, :, 16:].sigmoid())[:, :, 0]
-        # Poses are stored transposed, so that Wᵀ·Mᵀ leaves the votes in the order that routing reads.
-        votes = self.weight.flatten(1, 2) @ poses.unflatten(2, (4, 4)).flatten(3)
-        votes = votes.reshape(poses.shape[:2] + (-1, 16) + poses.shape[3:])
-        pose, logits = em_route(votes, activations, self.beta_a, self.beta_u, self.iterations)
-        return torch.cat([pose, logits.unsqueeze(2)], 2)
+        windows = self.windows(torch.cat([children[:, :, :16], children[:, :, 16:].sigmoid()], 2))
+        return route_matrices(windows, self.weight, self.beta_a, self.beta_u, self.iterations)
 
 
 class Reconstruction(nn.Module):

@@ -16,6 +16,7 @@ from monai.networks.blocks import Convolution
 
 import capsule_nets
 from capsule_nets import CapsuleLoss, ConvCapsule, EMSegCaps2D, SegCaps2D, SegCaps3D, SS3DCapsNet, UCaps3D, length
+from capsule_nets.convolution import convolve_densely
 from capsule_nets.nets.blocks import InstanceNorm
 from capsule_nets.nets.reference import AUTHORS
 
@@ -179,7 +180,7 @@ def test_each_child_type_votes_through_its_own_window(dims, transposed, shared):
 def test_the_dense_form_of_separate_kernels_is_the_same_convolution(dims):
     layer = ConvCapsule(dims, (3, 4), (2, 5), stride=2, shared=False, vote_bias=True)
     features = torch.randn(2, 12, *[5] * dims)
-    assert relative_error(layer.convolve_densely(features), layer.conv(features)) < 1e-5
+    assert relative_error(convolve_densely(layer.conv, features), layer.conv(features)) < 1e-5
 
 
 def test_matrix_capsules_vote_by_matrix_product():

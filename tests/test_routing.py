@@ -8,7 +8,7 @@ import torch
 from helpers import relative_error
 
 from capsule_nets import routing
-from capsule_nets.routing import reference, route
+from capsule_nets.routing import em, em_cpu, reference, route
 from capsule_nets.routing.em import FINAL_SHARPNESS, VARIANCE_FLOOR, em_route
 
 agreements = pytest.mark.parametrize("agreement", ["dot", "cosine"])
@@ -291,3 +291,24 @@ def test_the_op_compiles_without_graph_breaks(where):
     compiled = torch.compile(route, fullgraph=True, backend="inductor" if where == "cuda" else "aot_eager")
     for found, expected in zip(with_gradients(compiled, *inputs), with_gradients(definition, *inputs)):
         assert relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("children", "parents", "iterations"), [(9, 3, 3), (1, 2, 1), (27, 1, 2), (5, 8, 4)])
+def test_the_em_kernel_is_the_definition(children, parents, iterations, threads):
+    capsules = torch.cat([torch.randn(2, children, 16, 5, 7), torch.rand(2, children, 1, 5, 7)], 2)
+    capsules[:, :, 16, 0] = 0
+    weight = torch.eye(4) + 0.3 * torch.randn(children, parents, 4, 4)
+    given, grad, results = (capsules, weight, *torch.randn(2, parents)), torch.randn(2, parents, 17, 5, 7), []
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    for module, dtype in ((em_cpu, torch.float32), (em, torch.float64)):
+        inputs = [each.to(dtype, copy=True).requires_grad_() for each in given]
+        output = module.vote_and_route(*inputs, iterations)
+        capsule_grad, *others = torch.autograd.grad(output, inputs, grad.to(dtype))
+        # With no active child the activations' gradient is huge, and would hide errors elsewhere.
+        results.append(
+            (output, capsule_grad[:, :, :16], capsule_grad[:, :, 16, 0], capsule_grad[:, :, 16, 1:], *others)
+        )
+    torch.set_num_threads(before)
+    assert max(relative_error(*pair) for pair in zip(*results)) < 1e-4

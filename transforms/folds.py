@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -83,3 +84,13 @@ def set_aside(facts: Sequence[Facts], pattern: str | None, share: float = 0.1) -
     order = np.random.RandomState(0).permutation(len(persons))
     count = max(1, round(share * len(persons)))
     return [f for k in sorted(order[count:]) for f in persons[k]], [f for k in order[:count] for f in persons[k]]
+
+
+def few_of(facts: Sequence[Facts], count: int, seed: int, pattern: str | None) -> list[Facts]:
+    """``count`` cases, of as many people as can be; or all for 0. A smaller draw is part of a larger one."""
+    if count > len(facts):
+        raise InputError(f"--labelled_cases is {count}, but there are {len(facts)} training cases. Lower it.")
+    rng, persons = np.random.default_rng([seed, 3]), people(facts, pattern)
+    shuffled = [[persons[k][j] for j in rng.permutation(len(persons[k]))] for k in rng.permutation(len(persons))]
+    names = set([each.case.name for turn in zip_longest(*shuffled) for each in turn if each][: count or None])
+    return [each for each in facts if each.case.name in names]

@@ -16,7 +16,8 @@ from tqdm import tqdm
 from capsule_transforms.inputs import Case
 from capsule_transforms.labels import read_classes
 from capsule_transforms.plan import Plan
-from capsule_transforms.preprocess import prepare_image, prepare_label, with_neighbours
+from capsule_transforms.poses import RandomPose, cut_obliquely
+from capsule_transforms.preprocess import clamped_slices, prepare_image, prepare_label
 from capsule_transforms.survey import read_image
 
 POINTS_PER_CLASS = 500
@@ -81,6 +82,7 @@ class Patches:
     Args:
         foreground_share: how many patches lie around a voxel of a random class. The rest lie anywhere.
         augmentation: a dictionary transform of one patch's ``image`` and ``label``, such as MONAI's.
+        pose: turns and scales patches as they are cut.
     """
 
     cases: Sequence[Prepared]
@@ -90,6 +92,7 @@ class Patches:
     seed: int = 0
     foreground_share: float = 0.5
     augmentation: Callable | None = None
+    pose: RandomPose | None = None
 
     def __call__(self, step: int) -> dict[str, Tensor]:
         rng = np.random.default_rng([self.seed, 1, step])
@@ -101,9 +104,12 @@ class Patches:
             case = self.cases[case_order(self.seed, epoch, len(self.cases))[place]]
             image = opened(case.image)
             corner = self.draw_corner(case, np.array(image.shape[1:]), rng)
-            patch = {"image": self.cut(image, corner, self.plan.slices)}
+            matrix = self.pose.draw(rng, image.shape[1:], self.plan.spacing) if self.pose else None
+            flips = [1 + axis for axis in self.plan.mirror_axes if rng.random() < 0.5]
+            blocks = {"image": self.cut(image, corner, self.plan.slices, matrix, "bilinear")}
             if case.label is not None:
-                patch["label"] = self.cut(opened(case.label), corner, 1)
+                blocks["label"] = self.cut(opened(case.label), corner, 1, matrix, "nearest")
+            patch = {key: self.as_input(block.flip(flips) if flips else block) for key, block in blocks.items()}
             # Asking for a Compose's truth or length would reseed it at random.
             patches.append(patch if self.augmentation is None else self.augmentation(patch))
         return {key: torch.stack([patch[key].as_subclass(Tensor) for patch in patches]) for key in patches[0]}
@@ -117,13 +123,24 @@ class Patches:
             lowest, highest = np.maximum(lowest, point - size + 1), np.minimum(highest, point)
         return rng.integers(lowest, highest + 1)
 
-    def cut(self, volume: Tensor, corner: np.ndarray, slices: int) -> Tensor:
-        axis = self.plan.slice_axis
-        padding: list[int] = []
-        for k, (start, size) in enumerate(zip(corner.tolist(), self.plan.patch_size)):
-            if k != axis:
-                before, after = max(-start, 0), max(start + size - volume.shape[1 + k], 0)
-                volume, padding = volume.narrow(1 + k, start + before, size - before - after), [before, after, *padding]
+    def cut(self, volume: Tensor, corner: np.ndarray, slices: int, matrix: np.ndarray | None, mode: str) -> Tensor:
+        """``[channels, R, A, S]``, with ``slices`` along a 2D network's slice axis."""
+        axis, size = self.plan.slice_axis, np.array(self.plan.patch_size)
         if axis is not None:
-            volume = with_neighbours(volume, axis, corner[axis], corner[axis] + 1, slices).squeeze(1 + axis)
+            corner, size[axis] = corner - slices // 2 * (np.arange(3) == axis), slices
+        if matrix is not None:
+            return cut_obliquely(volume, corner + (size - 1) / 2, size.tolist(), matrix, mode, self.device)
+        padding: list[int] = []
+        for k, (start, length) in enumerate(zip(corner.tolist(), size.tolist())):
+            before, after = (0, 0) if k == axis else (max(-start, 0), max(start + length - volume.shape[1 + k], 0))
+            padding = [before, after, *padding]
+            if k != axis:
+                volume = volume.narrow(1 + k, start + before, length - before - after)
+        if axis is not None:
+            volume = clamped_slices(volume, axis, corner[axis], corner[axis] + slices)
         return pad(volume, padding).to(self.device)
+
+    def as_input(self, block: Tensor) -> Tensor:
+        """A 2D network takes the slices as channels."""
+        axis = self.plan.slice_axis
+        return block if axis is None else block.movedim(1 + axis, 0).flatten(0, 1)

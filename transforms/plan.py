@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,10 @@ class Plan:
     slices: int  # Adjacent slices that a 2D network takes as channels.
     windows: list[list[float] | None]  # For a CT channel: low, high, mean, deviation. Others are z-scored by scan.
     pictures: bool = False  # PNG and its kin have neither spacing nor orientation, so they do not mix with scans.
+    ignore_zeros: bool = False  # Zeros are outside the scan: not part of its z-score, and 0 afterwards.
+    remove_stripes: bool = False
+    mirror_axes: Sequence[int] = ()  # Training mirrors along these at random, and inference averages over them.
+    largest_component: bool = False  # Of the foreground, only the largest connected piece is kept.
 
     @property
     def in_channels(self) -> int:
@@ -59,7 +64,9 @@ def make_plan(
     slice_axis: int | None = None,
     spacing: Sequence[float] | None = None,
     patch_size: Sequence[int] | None = None,
+    **choices: Any,
 ) -> Plan:
+    """``choices`` are fields of the plan that do not depend on the data."""
     target = np.median([each.spacing for each in facts], 0) if spacing is None else np.array(spacing, float)
     target = np.array([float(f"{size:.6g}") for size in target])  # So that header rounding changes no plan.
     shape = np.median([np.where(np.equal(f.shape, 1), 1, f.shape * f.spacing / target) for f in facts], 0).round()
@@ -89,6 +96,7 @@ def make_plan(
         slices,
         windows,
         pictures,
+        **choices,
     )
 
 

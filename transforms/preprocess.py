@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
+from scipy import ndimage
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -13,6 +14,7 @@ from capsule_transforms.errors import InputError
 from capsule_transforms.files import is_picture
 from capsule_transforms.plan import Plan
 from capsule_transforms.scans import MOST_VOXELS, Scan
+from capsule_transforms.stripes import remove_stripes
 
 MOST_ZOOM = 10
 VALUES_AT_ONCE = 2**24
@@ -37,10 +39,18 @@ def model_shape(path: Path, shape: Sequence[int], spacing: np.ndarray, plan: Pla
     return sizes.astype(int).tolist()
 
 
-def normalise(channel: np.ndarray, window: Sequence[float] | None) -> None:
+def is_more_than_a_mask(channel: np.ndarray) -> bool:
+    """Where all other voxels are alike, the zeros are the picture."""
+    values = channel[np.isfinite(channel) & (channel != 0)]
+    return values.size > 0 and values.min() < values.max()
+
+
+def normalise(channel: np.ndarray, window: Sequence[float] | None, ignore_zeros: bool = False) -> None:
     """In place. A missing voxel takes the mean."""
     missing = ~np.isfinite(channel)
     if window is None:
+        if ignore_zeros and is_more_than_a_mask(channel):
+            missing |= channel == 0
         deviation, mean = (
             float(x) for x in torch.std_mean(torch.from_numpy(channel[~missing] if missing.any() else channel))
         )
@@ -58,7 +68,9 @@ def prepare_image(scan: Scan, plan: Plan) -> Tensor:
     size = model_shape(scan.path, scan.shape, scan.spacing, plan)
     voxels = np.array(scan.voxels, np.float32, order="C")
     for channel, window in zip(voxels, plan.windows, strict=True):
-        normalise(channel, window)
+        normalise(channel, window, plan.ignore_zeros)
+        if plan.remove_stripes and window is None and remove_stripes(torch.from_numpy(channel)):
+            normalise(channel, None)
     image = torch.from_numpy(voxels)
     return image if size == list(scan.shape) else interpolate(image[None], size, mode="trilinear")[0]
 
@@ -90,17 +102,30 @@ def resample_rows(blocks: Iterator[Tensor], rows: int, shape: Sequence[int], cla
         yield block if block.shape[2:] == tuple(shape[1:]) else interpolate(block, list(shape[1:]), mode="bilinear")
 
 
+def keep_largest_component(classes: np.ndarray) -> None:
+    """In place. All classes count as one foreground."""
+    for box in ndimage.find_objects((classes > 0).view(np.uint8)):
+        pieces = ndimage.label(classes[box], np.ones((3, 3, 3)))[0]
+        classes[box][pieces != 1 + np.bincount(pieces[pieces > 0])[1:].argmax()] = 0
+
+
+def own_axes(scan: Scan) -> np.ndarray:
+    """The flips and the order that lead from RAS axes to those of the scan's file."""
+    return ornt_transform(axcodes2ornt("RAS"), scan.orientation)
+
+
 def to_own_axes(upright: np.ndarray, scan: Scan) -> np.ndarray:
     """From RAS axes, which come first, to those of the scan's file."""
-    return apply_orientation(upright, ornt_transform(axcodes2ornt("RAS"), scan.orientation))
+    return apply_orientation(upright, own_axes(scan))
+
+
+def clamped_slices(image: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """Slices ``start`` to ``stop`` of ``[channels, R, A, S]``. The first and last stand in for those beyond them."""
+    indices = torch.arange(start, stop, device=image.device).clamp(0, image.shape[1 + axis] - 1)
+    return image.index_select(1 + axis, indices)
 
 
 def with_neighbours(image: Tensor, axis: int, start: int, stop: int, count: int) -> Tensor:
-    """Slices ``start`` to ``stop`` of ``[channels, R, A, S]``, each with ``count`` adjacent ones as channels.
-
-    The first and last slice stand in for those beyond them.
-    """
-    last = image.shape[1 + axis] - 1
+    """Slices ``start`` to ``stop``, each with ``count`` adjacent ones as channels."""
     shifts = range(-(count // 2), count - count // 2)
-    indices = (torch.arange(start + shift, stop + shift, device=image.device).clamp(0, last) for shift in shifts)
-    return torch.cat([image.index_select(1 + axis, index) for index in indices])
+    return torch.cat([clamped_slices(image, axis, start + shift, stop + shift) for shift in shifts])

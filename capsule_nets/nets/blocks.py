@@ -6,6 +6,7 @@ import torch
 from monai.networks.layers import get_act_layer
 from torch import Tensor, nn
 
+from capsule_nets.convolution import Conv3d
 from capsule_nets.routing import is_exporting
 
 Norm = Literal["batch", "instance"]
@@ -48,7 +49,7 @@ def conv_block(inputs: int, outputs: int, kernel_size: int, dilation: int, norm:
     if norm not in ("batch", "instance"):
         raise ValueError(f"norm must be batch or instance, not {norm!r}.")
     return nn.Sequential(
-        nn.Conv3d(inputs, outputs, kernel_size, padding=dilation * (kernel_size // 2), dilation=dilation, bias=False),
+        Conv3d(inputs, outputs, kernel_size, padding=dilation * (kernel_size // 2), dilation=dilation, bias=False),
         nn.BatchNorm3d(outputs) if norm == "batch" else InstanceNorm(),
         nn.ReLU(inplace=True) if (norm, act) == ("batch", "relu") else get_act_layer(act),
     )

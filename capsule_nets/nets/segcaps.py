@@ -7,7 +7,8 @@ import torch
 from monai.networks.layers import Conv
 from torch import Tensor, nn
 
-from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, channels_last, crop_like
+from capsule_nets.convolution import channels_last
+from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, crop_like
 from capsule_nets.nets import CapsuleOutput
 from capsule_nets.routing import Agreement, length
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from capsule_nets.layers import channels_last
+from capsule_nets.convolution import Conv3d, channels_last
 from capsule_nets.nets.ucaps import UCaps3D
 
 
@@ -11,7 +11,7 @@ class Pretext(nn.Module):
 
     def __init__(self, stem: nn.Module, features: int, channels: int) -> None:
         super().__init__()
-        self.stem, self.head = stem, nn.Conv3d(features, channels, 1)
+        self.stem, self.head = stem, Conv3d(features, channels, 1)
 
     def forward(self, views: Tensor) -> tuple[Tensor, Tensor]:
         """Features and redrawn scans, for a batch of all first views followed by all second views."""

@@ -6,7 +6,8 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, channels_last, crop_like
+from capsule_nets.convolution import Conv3d, channels_last
+from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, crop_like
 from capsule_nets.nets import CapsuleOutput
 from capsule_nets.nets.blocks import Norm, conv_block
 from capsule_nets.routing import Agreement, length
@@ -95,7 +96,7 @@ class UCaps3D(nn.Module):
                 width = decoder_channels[level]
             else:
                 self.decoder.append(nn.Identity())
-        self.head = nn.Conv3d(width, out_channels, 1)
+        self.head = Conv3d(width, out_channels, 1)
         self.reconstruct = Reconstruction(width, reconstruction_channels, in_channels, bounded=bounded_reconstruction)
         # With one input channel only the weights can tell a convolution which layout to write.
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsule_nets.routing import reference
+from capsule_nets.routing import em, reference
 from capsule_nets.routing.reference import Agreement, length, squash
 
 __all__ = ["Agreement", "length", "route", "squash"]
@@ -40,6 +40,14 @@ def route(votes: Tensor, bias: Tensor, iterations: int = 3, agreement: Agreement
     by_position = votes.unsqueeze(-1).flatten(4).movedim(4, 1)
     capsules = fused_route(by_position, bias.float(), iterations, agreement == "cosine")
     return capsules.movedim(1, 3).reshape(votes.shape[:1] + votes.shape[2:])
+
+
+def route_matrices(children: Tensor, weight: Tensor, beta_a: Tensor, beta_u: Tensor, iterations: int) -> Tensor:
+    """Computes :func:`em.vote_and_route`, in a fused kernel on the CPU."""
+    fits = children.is_cpu and weight.dtype == torch.float32 and children.numel() > 0 and iterations > 0
+    is_fused = fits and not is_exporting() and not torch.compiler.is_compiling()
+    module = import_module(f"{__name__}.em_cpu") if is_fused else em
+    return module.vote_and_route(children, weight, beta_a, beta_u, iterations)
 
 
 def kernel_for(votes: Tensor) -> ModuleType:

@@ -7,6 +7,8 @@ the logit of round k is ``scale * vote · target[k]``, where ``target[k]`` sums 
 
 import threading
 from collections import namedtuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -260,24 +262,34 @@ def flat(tensor: Tensor) -> np.ndarray:
     return (memory.view(torch.int16) if tensor.dtype == torch.bfloat16 else memory).numpy()
 
 
+@contextmanager
+def parallel_workers(tiles: int) -> Iterator[int]:
+    """As many as torch has threads."""
+    threads = torch.get_num_threads()
+    if (workers := min(threads, tiles, numba.config.NUMBA_NUM_THREADS)) == 1:
+        yield 1
+        return
+    with ONE_LAUNCH:
+        numba.set_num_threads(workers)
+        yield workers
+    if torch.get_num_threads() != threads:  # Numba's first launch resets the OpenMP pool that it shares with torch.
+        torch.set_num_threads(threads)
+
+
 def launch(votes: Tensor, bias: Tensor, capsules: Tensor, out: Tensor, iterations: int, cosine: bool) -> Tensor:
     if votes.is_contiguous():  # Then a tile may span the batch, which fills the lanes of a layer with no grid.
         votes = votes.flatten(0, 1)[None]
     batch, positions, children, parents, atoms = votes.shape
     job = Job(positions, children, parents, atoms, votes.stride(1), votes.stride(2), iterations, cosine)
-    tiles, threads = batch * -(-positions // LANES), torch.get_num_threads()
-    workers = min(threads, tiles, numba.config.NUMBA_NUM_THREADS)
-    memory = bias.new_empty(workers, tile_size(job) * LANES).numpy()  # Torch aligns to 64 bytes; NumPy does not.
+    tiles = batch * -(-positions // LANES)
     sums = bias.new_empty(tiles if out.numel() else 0, parents * atoms)
     arrays = flat(votes), flat(bias), flat(capsules), flat(out), sums.numpy()
-    if workers == 1:
-        work(0, tiles, memory[0], job, *arrays)
-    else:
-        with ONE_LAUNCH:
-            numba.set_num_threads(workers)
+    with parallel_workers(tiles) as workers:
+        memory = bias.new_empty(workers, tile_size(job) * LANES).numpy()  # Torch aligns to 64 bytes; NumPy does not.
+        if workers == 1:
+            work(0, tiles, memory[0], job, *arrays)
+        else:
             work_in_parallel(tiles, memory, np.array(job), *arrays)
-        if torch.get_num_threads() != threads:  # Numba's first launch resets the OpenMP pool that it shares with torch.
-            torch.set_num_threads(threads)
     return sums
 
 

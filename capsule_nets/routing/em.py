@@ -9,6 +9,7 @@ from capsule_nets.routing.reference import widened
 # With a much lower floor, densities in 16 dimensions make every assignment all or nothing, and training stalls.
 VARIANCE_FLOOR = 0.2
 FINAL_SHARPNESS = 0.25
+MASS_FLOOR = 1e-6
 
 
 def em_route(
@@ -38,7 +39,7 @@ def em_route(
     for step in range(1, iterations + 1):
         weights = assignments * activations
         mass = weights.sum(1, keepdim=True)
-        weights = weights / (mass + 1e-6)
+        weights = weights / (mass + MASS_FLOOR)
         mean = (weights * votes).sum(1, keepdim=True)
         deviations = (votes - mean).square()
         variance = (weights * deviations).sum(1, keepdim=True) + VARIANCE_FLOOR
@@ -49,3 +50,12 @@ def em_route(
             distances = (deviations * (0.5 / variance)).sum(3, keepdim=True)
             assignments = (logsigmoid(logits) - log_spread - distances).softmax(2)
     return mean[:, 0], logits[:, 0, :, 0]
+
+
+def vote_and_route(children: Tensor, weight: Tensor, beta_a: Tensor, beta_u: Tensor, iterations: int) -> Tensor:
+    """``[B, children, 17, *grid]``, each a pose and an activation, to ``[B, parents, 17, *grid]``, with its logit."""
+    # Poses are stored transposed, so that Wᵀ·Mᵀ leaves the votes in the order that routing reads.
+    votes = weight.flatten(1, 2) @ children[:, :, :16].unflatten(2, (4, 4)).flatten(3)
+    votes = votes.reshape(children.shape[:2] + (-1, 16) + children.shape[3:])
+    pose, logits = em_route(votes, children[:, :, 16], beta_a, beta_u, iterations)
+    return torch.cat([pose, logits.unsqueeze(2)], 2)

@@ -84,6 +84,7 @@ define_operator(lambda builder, a, b: builder.fmul(a, b, flags=FUSE), operator.m
 define_operator(lambda builder, a, b: builder.fdiv(a, b), operator.truediv)
 full = unary(lambda builder, value: value)
 sqrt = unary(lambda builder, value: llvm_call(builder, "sqrt", value))
+log = unary(lambda builder, value: llvm_call(builder, "log", value))
 exp = unary(emit_exp)
 maximum = binary(emit_maximum)
 

@@ -87,7 +87,8 @@ def write_bundle(folder: Path, settings: Settings, inference: Settings, plan: Pl
     write_json(configs / "train.json", recipe)
     write_atomically(configs / "train.yaml", yaml.safe_dump(recipe, sort_keys=False))
     write_atomically(configs / "cross_validate.yaml", yaml.safe_dump({"fold": "all"} | running("cross_validate")))
-    write_atomically(configs / "evaluate.yaml", yaml.safe_dump(running("evaluate")))
+    for command in ("evaluate", "robustness"):
+        write_atomically(configs / f"{command}.yaml", yaml.safe_dump(running(command)))
     write_atomically(folder / "docs/README.md", CARD.format(channels=len(plan.channels), classes=len(plan.labels)))
     if (licence := Path(settings["bundle_root"], "LICENSE")).is_file():
         write_atomically(folder / "LICENSE", licence.read_bytes())

@@ -27,7 +27,7 @@ RUNNER_KEYS = {"_meta_", "imports", "initialize", "run", "finalize"}
 PATH_KEYS = ("bundle_root", "dataset_dir", "output_dir", "pretrained")
 TEXT_KEYS = {
     *PATH_KEYS,
-    *("_meta_", "channels", "labels", "channel_suffixes", "label_suffix", "subject_pattern", "held_out"),
+    *("_meta_", "channels", "labels", "channel_suffixes", "label_suffix", "subject_pattern", "held_out", "runs"),
 }
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 WORDS = {"true": True, "false": False, "null": None}
@@ -45,23 +45,38 @@ def is_list(value: Any, fits: Callable[[Any], bool], lengths: tuple[int, ...] = 
     return isinstance(value, list) and all(map(fits, value)) and (not lengths or len(value) in lengths)
 
 
+def is_axes(value: Any) -> bool:
+    return is_list(value, lambda axis: is_whole(axis, 0) and axis < 3) and len(set(value)) == len(value)
+
+
 def one_of(*choices: Any) -> tuple[str, Callable]:
     return " or ".join(map(str, choices)), lambda value: value in choices
 
 
 RULES: dict[tuple[str, ...], tuple[str, Callable]] = {
     ("max_steps", "batch_size", "slices"): ("a whole number above 0", lambda value: is_whole(value, 1)),
-    ("seed", "val_interval", "early_stop", "pretrain_steps"): ("a whole number", lambda value: is_whole(value, 0)),
+    ("seed", "val_interval", "early_stop", "pretrain_steps", "labelled_cases", "max_cases"): (
+        "a whole number",
+        lambda value: is_whole(value, 0),
+    ),
     ("folds",): ("a whole number above 1", lambda value: is_whole(value, 2)),
     ("fold",): ("a fold's number, or all", lambda value: value == "all" or is_whole(value, 0)),
     ("learning_rate", "class_balance", "clip_norm", "memory_gb"): ("a number, 0 or more", is_number),
-    ("foreground_share",): ("a number from 0 to 1", lambda value: is_number(value, 0, 1)),
+    ("foreground_share", "frozen_norm_share"): ("a number from 0 to 1", lambda value: is_number(value, 0, 1)),
+    ("stretch",): ("a number, 1 or more", lambda value: is_number(value, 1)),
     ("overlap",): ("a number from 0 to 0.95", lambda value: is_number(value, 0, 0.95)),
     ("patch_size",): ("a list such as [64,64,64]", lambda value: is_list(value, lambda n: is_whole(n, 1), (2, 3))),
     ("spacing",): ("a list such as [1,1,2.5]", lambda value: is_list(value, lambda n: is_number(n, 1e-6), (3,))),
-    ("channels", "channel_suffixes", "held_out"): ("a list of names", lambda value: isinstance(value, list)),
+    ("mirror_axes",): ("a list of different axes, such as [0]", is_axes),
+    ("channels", "channel_suffixes", "held_out", "axes", "artifacts"): (
+        "a list of names",
+        lambda value: isinstance(value, list),
+    ),
     ("label_aliases", "patch_sizes"): ("a mapping", lambda value: isinstance(value, dict)),
-    ("probabilities", "include_seen", "analyze_masks"): one_of(True, False),
+    ("probabilities", "include_seen", "analyze_masks", "ignore_zeros", "largest_component"): one_of(True, False),
+    ("remove_stripes", "sensitivity", "save_scans"): one_of(True, False),
+    ("angles",): ("a list of degrees, such as [15,30]", lambda value: is_list(value, lambda n: is_number(n, 0, 360))),
+    ("severities",): ("a list of numbers below 2", lambda value: is_list(value, lambda n: is_number(n, 0, 1.99))),
     ("ensemble",): ("true, false or a list of runs", lambda value: isinstance(value, list) or value in (True, False)),
     ("protocol",): one_of("compact", "paper"),
     ("split",): one_of("subject", "paper"),

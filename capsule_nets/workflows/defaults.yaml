@@ -34,9 +34,17 @@ training:
   slices: 1 # Adjacent slices that a 2D network takes as channels.
   slice_axis: null # 0, 1 or 2 for R, A or S.
   foreground_share: 0.5 # Of the patches.
+  labelled_cases: 0 # Train on only so many of the training cases, drawn by the seed. 0: all.
+  stretch: 1.5 # At inference, one window takes a whole axis of at most so many patches.
+  ignore_zeros: false # Zeros are outside the scan, so normalising leaves them out.
+  remove_stripes: false # Subtract the plane waves that spikes in k-space leave.
+  mirror_axes: [] # 0, 1 or 2 for R, A or S. Training mirrors along them, and inference averages the mirror images.
+  largest_component: false # Keep only the largest connected piece of the foreground.
+  pose: null # Turns and scales patches as they are cut.
   augmentation: null # A dictionary transform of a patch's image and label.
   class_balance: 0.0 # class_weights are 1 / frequency to this power.
   clip_norm: 1.0 # The longest gradient that a step uses. 0: any.
+  frozen_norm_share: 0.0 # Of the steps, at the end, in which batch normalisation uses its running statistics.
   val_interval: 0 # Steps between scores on a tenth of the training people. The best weights are kept. 0: the last.
   early_stop: 0 # Stop after so many steps without a better validation score.
   memory_gb: 2.0 # Of prepared cases kept on the device. The rest are read from disk.
@@ -80,3 +88,14 @@ inference:
 
 evaluation:
   include_seen: false # Also score the scans that the model was trained on.
+
+robustness:
+  runs: null # A list of run folders, or a mapping from names to them. By default, the bundle_root.
+  angles: [15, 30, 45, 60, 75, 90] # Degrees.
+  axes: [x, y, z, all]
+  artifacts: [gibbs, motion, ghosting, spike, shading]
+  severities: [0.5, 1, 1.5] # 1 is TorchIO's default range, and alpha = 0.5 for Gibbs.
+  sensitivity: true # To a shift or a rescaling by one voxel.
+  max_cases: 0 # A random sample of the cases. 0: all.
+  seed: 0
+  save_scans: false # Also write each condition's scans and labels as a data set, in scans/.

@@ -28,6 +28,7 @@ from capsule_transforms.errors import InputError
 
 logger = logging.getLogger(__name__)
 CHECKPOINT_SECONDS = 240
+BATCH_NORMS = (nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def one_cycle(optimizer: Optimizer, steps: int, warm_up: float = 0.1) -> LambdaLR:
@@ -75,6 +76,8 @@ class Training:
         self.seed, self.steps, self.val_interval, self.early_stop, self.clip_norm = (
             parser[key] for key in ("seed", "max_steps", "val_interval", "early_stop", "clip_norm")
         )
+        self.frozen_from = self.steps * (1 - parser["frozen_norm_share"])
+        self.batch_norms = [each for each in self.network.modules() if isinstance(each, BATCH_NORMS)]
         self.needs_validation = isinstance(self.scheduler, ReduceLROnPlateau)
         if (self.needs_validation or self.early_stop) and not self.val_interval:
             raise InputError("A plateau schedule and early_stop need validation. Set --val_interval.")
@@ -84,6 +87,9 @@ class Training:
         self.pending: list[dict[str, Tensor]] = []
 
     def forward(self, image: Tensor, network: nn.Module, label: Tensor) -> Any:
+        if self.progress.step >= self.frozen_from:  # Augmented batches differ too much to stand for all scans.
+            for layer in self.batch_norms:
+                layer.eval()
         with self.hardware.autocast():
             output = network(image, label) if self.takes_label else network(image)
         return output.float() if isinstance(output, Tensor) else output

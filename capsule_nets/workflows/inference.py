@@ -1,23 +1,23 @@
 """Using a trained run: segmenting scans, and scoring it on labelled cases."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
 from capsule_nets.workflows.config import DEFAULTS, Settings, defaults, entry_point, settle
 from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
-from capsule_nets.workflows.run_folder import RunFolder, read_record
+from capsule_nets.workflows.run_folder import RunFolder, folds_of, read_record
 from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show
 from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
 from capsule_nets.workflows.study import check_grids, digest_of, file_digest, layout_of, open_data_set
 from capsule_transforms.datasets import DataSet
 from capsule_transforms.errors import InputError, Problems
-from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Layout, find_inputs
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan
-from capsule_transforms.survey import check_labels, survey
+from capsule_transforms.survey import Facts, check_labels, survey
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +34,7 @@ def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Set
         return settings, [root], Segmenter([Model.load(root, hardware, settings)])
     if isinstance(settings["ensemble"], list):
         runs = [Path(str(run)) for run in settings["ensemble"]]
-    elif read_record(root).get("command") == "cross_validate":
-        runs = [root / f"fold_{fold}" for fold in range(len(read_json(root / "folds.json")))]
-    else:
+    elif not (runs := folds_of(root)):
         raise InputError(f"{root} has no folds. Give a cross-validation's folder, or --ensemble \"['RUN', 'RUN']\".")
     return settings, runs, Segmenter([Model.load(run, hardware, {"overlap": settings["overlap"]}) for run in runs])
 
@@ -81,6 +79,18 @@ def check_same_meaning(data: DataSet, plan: Plan, source: str) -> None:
             raise InputError(f"{source} has {theirs}, but the model has {ours}. Renumber the data to match.")
 
 
+def checked_cases(data: DataSet, plans: Sequence[Plan], source: str) -> list[Facts]:
+    """The labelled cases, if all of them suit models that share their channels and labels."""
+    first = plans[0]
+    check_same_meaning(data, first, source)
+    facts = survey(data.labelled, len(first.channels), data.problems)
+    check_labels(facts, first.labels, first.label_aliases, data.problems)
+    for plan in plans:
+        check_grids(facts, plan, data.problems)
+    data.problems.raise_if_any("Nothing was scored.")
+    return facts
+
+
 @entry_point
 def evaluate(given: Settings, config_folder: Path) -> None:
     """Score a run on a labelled data set, leaving out the scans that it was trained on."""
@@ -88,12 +98,8 @@ def evaluate(given: Settings, config_folder: Path) -> None:
     plan = segmenter.plan
     folder = RunFolder(Path(settings["output_dir"] or "evaluation"), "evaluate", settings)
     data = open_data_set(settings, input_layout(settings, plan))
-    check_same_meaning(data, plan, settings["dataset_dir"])
     with folder.locked():
-        facts = survey(data.labelled, len(plan.channels), data.problems)
-        check_labels(facts, plan.labels, plan.label_aliases, data.problems)
-        check_grids(facts, plan, data.problems)
-        data.problems.raise_if_any("Nothing was scored.")
+        facts = checked_cases(data, [model.plan for model in segmenter.models], settings["dataset_dir"])
         trained_on = {digest for run in runs for digest in read_record(run).get("seen", ())}
         seen = [each.case.name for each in facts if each.image_digest in trained_on]
         cases = [each.case for each in facts if settings["include_seen"] or each.image_digest not in trained_on]

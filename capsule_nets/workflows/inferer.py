@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import cast
 
@@ -29,6 +30,7 @@ class WindowInferer(Inferer):
         patch_size: along R, A and S.
         slice_axis: for a 2D network, which takes ``slices`` adjacent slices as channels.
         stretch: along an axis where the scan is at most this many patches long, one window takes all of it.
+        mirror_axes: each window's logits are averaged over its mirror images along these axes.
     """
 
     patch_size: Sequence[int]
@@ -36,6 +38,7 @@ class WindowInferer(Inferer):
     slices: int = 1
     overlap: float = 0.25
     stretch: float = 1.5
+    mirror_axes: Sequence[int] = ()
 
     def __call__(self, inputs: Tensor, network: Callable) -> Tensor:  # type: ignore[override]
         return torch.stack([torch.cat(list(self.rows(image, network, image.device)), 1) for image in inputs])
@@ -52,6 +55,19 @@ class WindowInferer(Inferer):
             sizes[self.slice_axis] = math.ceil(count / math.ceil(count / max(at_once, 1)))
         return sizes
 
+    def predict(self, windows: Tensor, network: Callable, mirror_axes: Sequence[int]) -> Tensor:
+        axis = self.slice_axis
+        if mirror_axes:
+            first, *others = mirror_axes
+            if first == axis:  # A slice's neighbours are among its channels.
+                mirrored = self.predict(windows.unflatten(1, (self.slices, -1)).flip(1).flatten(1, 2), network, others)
+            else:
+                mirrored = self.predict(windows.flip(2 + first), network, others).flip(2 + first)
+            return (self.predict(windows, network, others) + mirrored) / 2
+        if axis is None:
+            return network(windows).float()
+        return network(windows[0].movedim(1 + axis, 0)).float().movedim(0, 1 + axis)[None]
+
     def rows(self, image: Tensor, network: Callable, device: torch.device) -> Iterator[Tensor]:
         """The logits of ``[channels, R, A, S]``, in consecutive blocks along R."""
         axis, length = self.slice_axis, image.shape[1]
@@ -59,11 +75,7 @@ class WindowInferer(Inferer):
         overlap = [0.0 if k == axis else self.overlap for k in range(3)]
         at_once = 1 if axis is not None else max(1, VOXELS_AT_ONCE.get(device.type, 1) // math.prod(window))
 
-        def predict(windows: Tensor) -> Tensor:
-            if axis is None:
-                return network(windows).float()
-            return network(windows[0].movedim(1 + axis, 0)).float().movedim(0, 1 + axis)[None]
-
+        predict = partial(self.predict, network=network, mirror_axes=self.mirror_axes)
         thickness = min(window[0], length)
         count = math.ceil((length - thickness) / max(thickness * (1 - overlap[0]), 1)) + 1
         starts = np.linspace(0, length - thickness, count).round().astype(int).tolist()

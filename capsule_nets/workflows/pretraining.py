@@ -14,18 +14,23 @@ from capsule_nets.workflows.report import write_report
 from capsule_nets.workflows.run_folder import RunFolder, load_tensors, save_tensors
 from capsule_nets.workflows.study import Study, layout_of, open_data_set
 from capsule_transforms.errors import InputError
+from capsule_transforms.survey import Facts
 from capsule_transforms.views import view_pairs
 
 logger = logging.getLogger(__name__)
 STEM_FILE = "models/stem.pt"
 
 
+def pretraining_scans(study: Study, fold: int | str) -> list[Facts]:
+    training, held_out = study.split(fold)
+    off_limits = study.off_limits(held_out)
+    return training + [each for each in study.unlabelled if each.image_digest not in off_limits]
+
+
 def pretrain_fold(study: Study, fold: int | str, hardware: Hardware, folder: RunFolder) -> None:
     """Call under the folder's lock."""
     settings = study.settings
-    training, held_out = study.split(fold)
-    off_limits = study.off_limits(held_out)
-    facts = training + [each for each in study.unlabelled if each.image_digest not in off_limits]
+    training, facts = study.split(fold)[0], pretraining_scans(study, fold)
     plan = study.plan(training or facts)
     network = build(recipe_parser(study, training, plan), "network_def")
     if not hasattr(network, "pretext") or not settings["pretext_loss"] or not settings["pretrain_steps"]:

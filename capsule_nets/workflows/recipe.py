@@ -58,7 +58,7 @@ def output_shape(network: nn.Module, shape: Sequence[int], hardware: Hardware) -
         return root_cause(error)
 
 
-def checked_inferer(network: nn.Module, plan: Plan, hardware: Hardware) -> Settings:
+def checked_inferer(network: nn.Module, plan: Plan, hardware: Hardware, stretch: float) -> Settings:
     """Try the network on a patch before any training, and give the config of the inferer that suits it."""
     patch = [size for axis, size in enumerate(plan.patch_size) if axis != plan.slice_axis]
     wanted = (len(plan.labels), *patch)
@@ -78,12 +78,13 @@ def checked_inferer(network: nn.Module, plan: Plan, hardware: Hardware) -> Setti
         "slice_axis": plan.slice_axis,
         "slices": plan.slices,
         "overlap": "@overlap",
-        "stretch": 1.5 if takes_any_size else 1.0,
+        "mirror_axes": list(plan.mirror_axes),
+        "stretch": stretch if takes_any_size else 1.0,
     }
 
 
 def make_patches(parser: ConfigParser, facts: Sequence[Facts], plan: Plan, hardware: Hardware, spill: Path) -> Patches:
-    augmentation = build(parser, "augmentation")
+    augmentation, pose = build(parser, "augmentation"), build(parser, "pose")
     cases = prepare_cases([each.case for each in facts], plan, hardware.device, spill, parser["memory_gb"] * 1e9)
     batch_size, seed, share = (parser[key] for key in ("batch_size", "seed", "foreground_share"))
-    return Patches(cases, plan, batch_size, hardware.device, seed, share, augmentation)
+    return Patches(cases, plan, batch_size, hardware.device, seed, share, augmentation, pose)

@@ -1,26 +1,17 @@
-"""What a run shows: the table in the terminal, metrics.csv and a self-contained report.html."""
+"""What a run shows: the table in the terminal, and a self-contained report.html."""
 
-import base64
-import csv
-import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from jinja2 import Template
-from matplotlib.colors import to_rgba_array
-from matplotlib.figure import Figure
 
-from capsule_nets.workflows.metrics import MEASURES, Score
-from capsule_transforms.files import write_atomically
+from capsule_nets.workflows.drawing import PLANES, Plane, embedded, legend_of, new_figure
+from capsule_nets.workflows.metrics import MEASURES
+from capsule_nets.workflows.pages import aligned, write_page
 from capsule_transforms.scans import Scan
 
-HEADINGS = ("Class", "Dice %", "Precision %", "Recall %", "HD95 mm")
-# Okabe and Ito's colours come first, since they can be told apart with any colour vision.
-COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2", "#9467bd", "#8c564b", "#17becf")
-PLANES = ("sagittal", "coronal", "axial")
+HEADINGS = ["Class", "Dice %", "Precision %", "Recall %", "HD95 mm"]
 
 
 def table_rows(summary: Mapping) -> list[list[str]]:
@@ -29,7 +20,8 @@ def table_rows(summary: Mapping) -> list[list[str]]:
         numbers = (summary[key][label] for key in (measure, f"{measure}_std"))
         return " ± ".join(f"{scale * number:.2f}" for number in numbers if number is not None) or "-"
 
-    return [[label, *(cell(measure, label) for measure in MEASURES)] for label in summary["dice"]]
+    rows = [[label, *(cell(measure, label) for measure in MEASURES)] for label in summary["dice"]]
+    return [HEADINGS, *rows] if rows else []
 
 
 def headline(summary: Mapping) -> str:
@@ -44,34 +36,7 @@ def headline(summary: Mapping) -> str:
 
 
 def text_table(summary: Mapping) -> str:
-    rows = [HEADINGS, *table_rows(summary)] if summary["dice"] else []
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, headline(summary)])
-
-
-def write_csv(path: Path, scores: Sequence[Score], folds: Mapping[str, int]) -> None:
-    def as_text(name: str) -> str:
-        """Spreadsheets run a cell that starts like a formula, quoted or not."""
-        return "'" + name if name.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else name
-
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["case", "class", *MEASURES, "fold"])
-    for case, label, *values in scores:
-        numbers = ("" if math.isnan(value) else round(value, 6) for value in values)  # type: ignore[arg-type]
-        writer.writerow([as_text(case), as_text(label), *numbers, folds.get(case, "")])
-    write_atomically(path, buffer.getvalue())
-
-
-def new_figure(width: float, height: float) -> Any:
-    return Figure(figsize=(width, height), layout="constrained")
-
-
-def embedded(figure: Any) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return f"{aligned(table_rows(summary))}\n{headline(summary)}".strip()
 
 
 def draw_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
@@ -94,37 +59,24 @@ def draw_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
 
 def draw_slices(scan: Scan, truth: np.ndarray, prediction: np.ndarray) -> str:
     """Truth and prediction in each plane, where the most is labelled. All three are on RAS axes."""
-    palette = to_rgba_array(["none", *(COLOURS[k % len(COLOURS)] for k in range(255))])
-    palette[1:, 3] = 0.5
-    labelled = (truth > 0) | (prediction > 0)
-    planes = [axis for axis in range(3) if truth.shape[axis] == 1][-1:] or [0, 1, 2]
-    figure = new_figure(10, 2.4) if len(planes) == 3 else new_figure(7, 3.6)
-    panels = figure.subplots(1, 2 * len(planes)).reshape(-1, 2)
-    for axis, pair in zip(planes, panels):
-        across, up = (k for k in range(3) if k != axis)
-        areas = labelled.sum((across, up))
-        at = (slice(None),) * axis + (int(areas.argmax()) if areas.any() else len(areas) // 2,)
-        picture = np.ma.masked_invalid(scan.voxels[0][at].T.astype(float))
-        low, high = np.percentile(picture.compressed(), [0.5, 99.5]) if picture.count() else (0, 1)
-        style = {"aspect": scan.spacing[up] / scan.spacing[across], "interpolation": "nearest"}
-        style["origin"] = "lower" if len(planes) == 3 else "upper"
+    is_flat, labelled = 1 in scan.shape, (truth > 0) | (prediction > 0)
+    figure = new_figure(7, 3.6) if is_flat else new_figure(10, 2.4)
+    for axis, pair in enumerate(figure.subplots(1, 2 if is_flat else 6).reshape(-1, 2)):
+        plane = Plane.through(scan, labelled, axis)
         for axes, classes, title in zip(pair, (truth, prediction), ("truth", "prediction")):
-            axes.imshow(picture, cmap="gray", vmin=low, vmax=high, **style)
-            axes.imshow(palette[classes[at].T], **style)
-            axes.set_title(f"{PLANES[axis]} {title}" if len(planes) == 3 else title, fontsize=10)
-            axes.axis("off")
+            plane.draw(axes, classes)
+            axes.set_title(title if is_flat else f"{PLANES[axis]} {title}", fontsize=10)
     return embedded(figure)
 
 
 def write_report(path: Path, summary: Mapping, histories: Mapping, examples: Sequence[Mapping], about: Mapping) -> None:
-    template = Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
-    page = template.render(
+    write_page(
+        path,
+        "report.html",
         headline=headline(summary),
-        headings=HEADINGS,
         rows=table_rows(summary),
-        legend=[(label, COLOURS[k % len(COLOURS)]) for k, label in enumerate(summary["dice"])],
+        legend=legend_of(summary["dice"]),
         examples=examples,
         curves=draw_curves(histories) if histories else None,
         about=about,
     )
-    write_atomically(path, page)

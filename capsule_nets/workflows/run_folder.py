@@ -53,6 +53,13 @@ def read_record(folder: Path) -> dict:
     return record
 
 
+def folds_of(folder: Path) -> list[Path]:
+    """The runs inside a cross-validation's folder. Other folders have none."""
+    if read_record(folder).get("command") != "cross_validate" or not (folder / "folds.json").is_file():
+        return []
+    return [folder / f"fold_{fold}" for fold in range(len(read_json(folder / "folds.json")))]
+
+
 class RunFolder:
     def __init__(self, path: Path, command: str, settings: Settings) -> None:
         self.path, self.command = path, command

@@ -9,8 +9,9 @@ import numpy as np
 from nibabel.orientations import apply_orientation
 from tqdm import tqdm
 
-from capsule_nets.workflows.metrics import Score, mean_and_deviation, score_case, summarise
-from capsule_nets.workflows.report import draw_slices, text_table, write_csv, write_report
+from capsule_nets.workflows.metrics import MEASURES, Score, mean_and_deviation, score_case, summarise
+from capsule_nets.workflows.pages import write_csv
+from capsule_nets.workflows.report import draw_slices, text_table, write_report
 from capsule_nets.workflows.run_folder import RunFolder
 from capsule_nets.workflows.segmenter import Segmenter
 from capsule_transforms.files import read_json, write_json
@@ -84,7 +85,8 @@ def examples(results: Results, cases: Mapping[str, Case], plan: Plan) -> list[di
 def publish(folder: RunFolder, results: Results, cases: Sequence[Case], plan: Plan, about: dict) -> None:
     """Write metrics.csv and report.html, then metrics.json, which marks the run as finished."""
     summary = summarise(results.scores) | {"seen": results.seen, "run": about}
-    write_csv(folder.path / "metrics.csv", sorted(results.scores, key=lambda score: score.case), results.folds)
+    rows = ((*score, results.folds.get(score.case)) for score in sorted(results.scores, key=lambda score: score.case))
+    write_csv(folder.path / "metrics.csv", ("case", "class", *MEASURES, "fold"), rows)
     shown = examples(results, {case.name: case for case in cases}, plan)
     write_report(folder.path / "report.html", summary, results.histories, shown, about)
     folder.finish(summary)

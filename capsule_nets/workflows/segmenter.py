@@ -17,7 +17,7 @@ from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Case
 from capsule_transforms.plan import Plan
-from capsule_transforms.preprocess import prepare_image, resample_rows, to_own_axes
+from capsule_transforms.preprocess import keep_largest_component, prepare_image, resample_rows, to_own_axes
 from capsule_transforms.scans import Scan
 from capsule_transforms.survey import read_image
 
@@ -68,7 +68,7 @@ class Segmenter:
     def __init__(self, models: Sequence[Model]) -> None:
         self.models, self.plan = models, models[0].plan
         if any((m.plan.labels, m.plan.channels) != (self.plan.labels, self.plan.channels) for m in models):
-            raise InputError("The runs of an ensemble differ in their channels or labels. Give runs on one data set.")
+            raise InputError("The runs differ in their channels or labels. Give runs on one data set.")
         self.values = np.array(list(self.plan.labels), np.uint8 if max(self.plan.labels) < 256 else np.uint16)
 
     @classmethod
@@ -83,17 +83,25 @@ class Segmenter:
         return read_image(case, len(self.plan.channels), quiet=quiet)
 
     @torch.no_grad()
-    def segment(self, scan: Scan, keep_probabilities: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
-        """Class indices ``[X, Y, Z]``, and on request probabilities ``[X, Y, Z, classes]``."""
-        shape, row = scan.upright().shape, 0
-        classes = np.empty(shape, np.uint8)
-        kept = np.empty((*shape, len(self.values)), np.float32) if keep_probabilities else None
+    def blocks(self, scan: Scan) -> Iterator[tuple[slice, Tensor, np.ndarray]]:
+        """On RAS axes, some rows at a time: which rows, their probabilities, and the likeliest classes."""
+        row = 0
         for blocks in zip(*(model.probabilities(scan) for model in self.models)):
             mean = torch.stack(blocks).mean(0) if len(blocks) > 1 else blocks[0]
-            best, rows = mean.max(0), slice(row, row := row + mean.shape[1])
+            best = mean.max(0)
             if not best.values.isfinite().all():
                 raise InputError(f"The network gives NaN for {scan.path}. Check its values, or try --precision fp32.")
-            classes[rows] = best.indices.to("cpu", torch.uint8).numpy()
+            yield slice(row, row := row + mean.shape[1]), mean, best.indices.to("cpu", torch.uint8).numpy()
+
+    def segment(self, scan: Scan, keep_probabilities: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
+        """Class indices ``[X, Y, Z]``, and on request probabilities ``[X, Y, Z, classes]``."""
+        shape = scan.upright().shape
+        classes = np.empty(shape, np.uint8)
+        kept = np.empty((*shape, len(self.values)), np.float32) if keep_probabilities else None
+        for rows, probabilities, best in self.blocks(scan):
+            classes[rows] = best
             if kept is not None:
-                kept[rows] = mean.movedim(0, -1).cpu().numpy()
+                kept[rows] = probabilities.movedim(0, -1).cpu().numpy()
+        if self.plan.largest_component:
+            keep_largest_component(classes)
         return to_own_axes(classes, scan), None if kept is None else to_own_axes(kept, scan)

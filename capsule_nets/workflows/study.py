@@ -115,6 +115,7 @@ class Study:
             analyze_suffix=(settings["label_suffix"] or "_seg") if settings["analyze_masks"] else None,
             patch_size=settings["patch_size"] or settings["patch_sizes"].get(settings["protocol"]),
             **{key: settings[key] for key in ("spatial_dims", "slices", "slice_axis", "spacing")},
+            **{key: settings[key] for key in ("ignore_zeros", "remove_stripes", "mirror_axes", "largest_component")},
         )
         check_grids(self.labelled + self.unlabelled, plan, self.data.problems)
         self.data.problems.raise_if_any("Nothing was trained.")

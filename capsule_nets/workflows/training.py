@@ -12,7 +12,7 @@ from capsule_nets.workflows.bundle import write_bundle
 from capsule_nets.workflows.config import Settings, build, entry_point, parser_for, spelled_out
 from capsule_nets.workflows.engine import Training
 from capsule_nets.workflows.hardware import Hardware
-from capsule_nets.workflows.pretraining import load_stem, pretrain_fold, stem_file
+from capsule_nets.workflows.pretraining import load_stem, pretrain_fold, pretraining_scans, stem_file
 from capsule_nets.workflows.recipe import checked_inferer, make_patches, recipe_parser, training_settings
 from capsule_nets.workflows.run_folder import RunFolder, load_weights, read_record
 from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show, validation_dice
@@ -20,7 +20,7 @@ from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
 from capsule_nets.workflows.study import Study, file_digest, layout_of, open_data_set
 from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json, write_json
-from capsule_transforms.folds import set_aside
+from capsule_transforms.folds import few_of, set_aside
 from capsule_transforms.survey import Facts
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
     """Call under the folder's lock."""
     started, settings = time.monotonic(), study.settings
     fold = settings["fold"]
-    available, held_out = study.split(fold)
+    pool, held_out = study.split(fold)
+    available = few_of(pool, settings["labelled_cases"], settings["seed"], settings["subject_pattern"])
     training, validation = (
         set_aside(available, settings["subject_pattern"]) if settings["val_interval"] else (available, [])
     )
@@ -58,13 +59,14 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
     parser = recipe_parser(study, training, plan)
     fitting = Training(parser, hardware, folder)
     network = fitting.network
-    inference = {"network_def": spelled_out(parser, "network_def"), "inferer": checked_inferer(network, plan, hardware)}
-    build(parser, "augmentation")
+    inferer = checked_inferer(network, plan, hardware, settings["stretch"])
+    inference = {"network_def": spelled_out(parser, "network_def"), "inferer": inferer}
+    build(parser, "augmentation"), build(parser, "pose")
     if stem := given_stem(study, held_out):
         load_weights(getattr(network, "stem", network), stem["stem"], stem_file(settings["pretrained"]))
     seen = {each.image_digest for each in available} | set(stem["seen"] if stem else ())
     if pretrains(settings):
-        seen |= {each.image_digest for each in study.unlabelled} - study.off_limits(held_out)
+        seen |= {each.image_digest for each in pretraining_scans(study, fold)}
     folder.claim(inputs_digest(study), seen=sorted(seen))
     if folder.is_finished:
         logger.info("%s is already finished.", folder.path)

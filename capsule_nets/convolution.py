@@ -1,0 +1,54 @@
+"""The fastest form of each convolution, for the device and the sizes at hand. All give the module's own result."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from capsule_nets import spectral
+from capsule_nets.routing import is_exporting
+
+
+def channels_last(features: Tensor) -> Tensor:
+    """Convolutions are fastest in this layout, and keep it."""
+    moved = features.movedim(1, -1)
+    # Through one axis, since contiguous() leaves a batch of one with any stride, and torch then misreads the layout.
+    return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
+
+
+def convolve_densely(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
+    """With the groups on the diagonal of one kernel. Despite the zeros, cuDNN is far faster so."""
+    weight = torch.diag_embed(conv.weight.unflatten(0, (conv.groups, -1)).movedim(0, -1), dim1=0, dim2=2)
+    function = torch.conv2d if features.ndim == 4 else torch.conv3d
+    return function(features, weight.flatten(2, 3).flatten(0, 1), conv.bias, conv.stride, conv.padding)
+
+
+def convolve_slab(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
+    """Of features that are already padded along their first axis."""
+    function = torch.conv2d if features.ndim == 4 else torch.conv3d
+    return function(features, conv.weight, conv.bias, conv.stride, (0, *conv.padding[1:]), 1, conv.groups)
+
+
+def convolve(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
+    """``conv(features)``, for a kernel that is centred and alike on all axes."""
+    standard = super(Conv3d, conv).forward if isinstance(conv, Conv3d) else conv
+    if conv.transposed or is_exporting():
+        return standard(features)
+    if features.is_cuda and conv.groups > 1:
+        return convolve_densely(conv, features)
+    if not features.is_cpu or conv.groups > 1 or conv.weight.dtype != torch.float32 or torch.compiler.is_compiling():
+        return standard(features)
+    is_dense = conv.stride[0] == 1
+    if is_dense and conv.kernel_size[0] == 1:  # Torch's gradient would have the channels first, and slow all below.
+        return functional.linear(features.movedim(1, -1), conv.weight.flatten(1), conv.bias).movedim(-1, 1)
+    if is_dense and spectral.is_faster(features, conv.weight, conv.dilation[0]):
+        result = spectral.SpectralConvolution.apply(features, conv.weight, conv.dilation[0])
+        return result if conv.bias is None else result.add_(conv.bias.view(-1, *[1] * (result.ndim - 2)))
+    if len(features) == 1 and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu"):
+        # For one small scan, torch would choose a form that is several times slower.
+        return torch.mkldnn_convolution(features, conv.weight, conv.bias, conv.padding, conv.stride, conv.dilation, 1)
+    return standard(features)
+
+
+class Conv3d(nn.Conv3d):
+    def forward(self, features: Tensor) -> Tensor:
+        return convolve(self, features)
