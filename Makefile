@@ -3,10 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-test benchmark gpu-benchmark
+.PHONY: demo label test lint gpu-test benchmark gpu-benchmark
 
 demo: .venv/.run
 	$(BIN)/capsule-nets demo $(if $(DATA),--data "$(DATA)")
+
+label: .venv/.run
+	$(BIN)/capsule-nets label --install
 
 test: .venv/.test
 	$(BIN)/pytest -q -n 2
@@ -37,5 +40,6 @@ gpu-benchmark: .venv/.run
 	touch $@
 
 .venv/.test: .venv/.run
-	$(BIN)/pip install -q --no-compile -e ".[test]"
+	$(BIN)/pip install -q --no-compile -e ".[test,onnx,mlflow]"
+	$(BIN)/capsule-nets label --install
 	touch $@

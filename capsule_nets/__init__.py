@@ -1,5 +1,6 @@
 """Capsule networks for medical image segmentation."""
 
+from capsule_nets.inspection import capsule_maps, vary_atoms
 from capsule_nets.layers import ConvCapsule, LinearCapsule, MatrixCapsule, Reconstruction, Squash
 from capsule_nets.losses import CapsuleLoss, PretextLoss, margin_loss, masked_reconstruction_loss
 from capsule_nets.nets import CapsuleOutput
@@ -10,7 +11,7 @@ from capsule_nets.nets.ss_capsnet import SS3DCapsNet
 from capsule_nets.nets.ucaps import UCaps3D
 from capsule_nets.routing import length, route, squash
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CapsuleLoss",
     "CapsuleOutput",
@@ -25,10 +26,12 @@ __all__ = [
     "SegCaps3D",
     "Squash",
     "UCaps3D",
+    "capsule_maps",
     "length",
     "load_reference_checkpoint",
     "margin_loss",
     "masked_reconstruction_loss",
     "route",
     "squash",
+    "vary_atoms",
 ]

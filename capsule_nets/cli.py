@@ -7,9 +7,13 @@ import shutil
 import subprocess
 import sys
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from capsule_nets.label.install import install as install_monai_label
 from capsule_transforms.datasets import find_data_set
+from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Layout
 
@@ -53,6 +57,21 @@ def copy(destination: Path) -> None:
     print(f"Copied the bundles to {destination}.")
 
 
+def label(model: Path | None, studies: Path | None, install: bool, **options: Any) -> None:
+    if install:
+        install_monai_label()
+        if not model:
+            return
+    if not model or not studies:
+        sys.exit("Error: name a run or a bundle, and set --studies to the folder of your scans.")
+    if not find_spec("monailabel"):
+        sys.exit("Error: MONAI Label is not installed. Run: capsule-nets label --install")
+    from capsule_nets.label.server import serve
+
+    shipped = bundles_folder() / model
+    serve(shipped if shipped.is_dir() and not model.exists() else model, studies, **options)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="capsule-nets")
     commands = parser.add_subparsers(required=True)
@@ -63,5 +82,17 @@ def main(arguments: list[str] | None = None) -> None:
     command = commands.add_parser("copy", help="copy the bundles and data set overlays out of the package")
     command.add_argument("destination", type=Path, nargs="?", default=Path("bundles"))
     command.set_defaults(command=copy)
+    command = commands.add_parser("label", help="serve a model to 3D Slicer and other MONAI Label clients")
+    command.add_argument("model", type=Path, nargs="?", help="a run's folder, a bundle's, or a name such as ucaps_3d")
+    command.add_argument("--studies", type=Path, help="the folder of scans; submitted labels go to labels/final in it")
+    command.add_argument("--output", type=Path, help="for fine-tuned versions (default: models/MODEL in the studies)")
+    command.add_argument("--host", default="127.0.0.1")
+    command.add_argument("--port", type=int, default=8000)
+    command.add_argument("--device", default="auto")
+    command.add_argument("--install", action="store_true", help="install MONAI Label into this environment")
+    command.set_defaults(command=label)
     options = vars(parser.parse_args(arguments))
-    options.pop("command")(**options)
+    try:
+        options.pop("command")(**options)
+    except InputError as error:
+        sys.exit(f"Error: {error}")

@@ -10,6 +10,8 @@ from capsule_nets.routing import is_exporting
 
 def channels_last(features: Tensor) -> Tensor:
     """Convolutions are fastest in this layout, and keep it."""
+    if is_exporting():
+        return features
     moved = features.movedim(1, -1)
     # Through one axis, since contiguous() leaves a batch of one with any stride, and torch then misreads the layout.
     return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from capsule_nets.convolution import channels_last, convolve, convolve_slab
-from capsule_nets.routing import Agreement, is_exporting, route, route_matrices, squash
+from capsule_nets.routing import Agreement, em, is_exporting, reference, route, route_matrices, squash
 from capsule_nets.slabs import InSlabs, Slabs, rows_at_once
 
 Shape = Sequence[int]  # (types, atoms)
@@ -56,6 +56,10 @@ class RoutedCapsule(nn.Module):
 
     def forward(self, children: Tensor) -> Tensor:
         return route(self.votes(children), self.bias, self.iterations, self.agreement)
+
+    def couplings(self, children: Tensor) -> Tensor:
+        """``[B, child types, parent types, *grid]``, in the last iteration."""
+        return reference.agree(self.votes(children).float(), self.bias, self.iterations, self.agreement)[1].softmax(2)
 
 
 class LinearCapsule(RoutedCapsule):
@@ -120,12 +124,9 @@ class ConvCapsule(RoutedCapsule):
         nn.init.normal_(self.conv.weight, std=self.vote_spread(children[0] * window, child_length))
 
     def votes(self, children: Tensor, *, is_slab: bool = False) -> Tensor:
-        types, convolution = children.shape[1], convolve_slab if is_slab else convolve
-        if self.shared:
-            votes = convolution(self.conv, channels_last(children.flatten(0, 1))).unflatten(0, (-1, types))
-        else:
-            votes = convolution(self.conv, channels_last(children.flatten(1, 2))).unflatten(1, (types, -1))
-        return votes.unflatten(2, self.bias.shape)
+        (batch, types), convolution = children.shape[:2], convolve_slab if is_slab else convolve
+        votes = convolution(self.conv, channels_last(children.flatten(0, 1) if self.shared else children.flatten(1, 2)))
+        return votes.view(batch, types, *self.bias.shape, *votes.shape[2:])  # ONNX would fix the size of an unflatten.
 
     def route_slab(self, children: Tensor) -> Tensor:
         return route(self.votes(children, is_slab=True), self.bias, self.iterations, self.agreement)
@@ -155,16 +156,23 @@ class MatrixCapsule(nn.Module):
         self.beta_a = nn.Parameter(torch.zeros(out_types))
         self.beta_u = nn.Parameter(torch.zeros(out_types))
 
-    def windows(self, values: Tensor) -> Tensor:
-        """``[B, types, C, H, W]`` to ``[B, children, C, H', W']``. Outside the image, children are inactive."""
+    def windows(self, children: Tensor) -> Tensor:
+        """``[B, children, 17, H', W']``, with activations in place of logits. Outside the image, they are 0."""
+        values = torch.cat([children[:, :, :16], children[:, :, 16:].sigmoid()], 2)
         size, (height, width) = self.kernel_size, values.shape[-2:]
         padded = functional.pad(values, (size // 2,) * 4)
         rows = (padded[..., y : y + height : self.stride, :] for y in range(size))
         return torch.cat([row[..., x : x + width : self.stride] for row in rows for x in range(size)], 1)
 
     def forward(self, children: Tensor) -> Tensor:
-        windows = self.windows(torch.cat([children[:, :, :16], children[:, :, 16:].sigmoid()], 2))
-        return route_matrices(windows, self.weight, self.beta_a, self.beta_u, self.iterations)
+        return route_matrices(self.windows(children), self.weight, self.beta_a, self.beta_u, self.iterations)
+
+    def couplings(self, children: Tensor) -> Tensor:
+        """``[B, child types, parent types, H', W']``: the last assignments, averaged over each window."""
+        windows = self.windows(children)
+        votes = em.vote(windows, self.weight)
+        assignments = em.em_route(votes, windows[:, :, 16], self.beta_a, self.beta_u, self.iterations)[2]
+        return assignments.unflatten(1, (self.kernel_size**2, -1)).mean(1)
 
 
 class Reconstruction(nn.Module):

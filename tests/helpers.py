@@ -67,7 +67,7 @@ def config_files(bundle, configs):
         if isinstance(name, Path):
             return name
         places = BUNDLES / bundle / "configs", BUNDLES / "datasets"
-        return next(path for place in places for path in place.glob(f"{name}.*"))
+        return next(path for place in places for path in sorted(place.glob(f"{name}.*"), reverse=True))
 
     return [str(locate(name)) for name in configs]
 

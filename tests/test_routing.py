@@ -272,16 +272,16 @@ def test_em_routing_follows_its_equations():
             density = torch.distributions.Normal(mean, variance.sqrt()).log_prob(votes[:, j]).sum(1).exp()
             means, logits, evidence = [*means, mean], [*logits, logit], [*evidence, logit.sigmoid() * density]
         assignments = torch.stack(evidence, 1) / sum(evidence)[:, None]
-    poses, found = em_route(votes[None], active[None], beta_a, beta_u)
+    poses, found, _ = em_route(votes[None], active[None], beta_a, beta_u)
     assert relative_error(poses[0], torch.stack(means)) < 1e-4
     assert relative_error(found[0], torch.stack(logits)) < 1e-4
 
 
 def test_em_routing_ignores_inactive_children_and_survives_having_none():
     votes, betas = torch.randn(1, 4, 2, 16, requires_grad=True), (torch.zeros(2), torch.zeros(2))
-    poses, _ = em_route(votes, torch.tensor([[1.0, 0, 0, 0]]), *betas, 1)
+    poses, *_ = em_route(votes, torch.tensor([[1.0, 0, 0, 0]]), *betas, 1)
     assert relative_error(poses, votes[:, 0]) < 1e-5
-    sum(part.sum() for part in em_route(votes, torch.zeros(1, 4), *betas)).backward()
+    sum(part.sum() for part in em_route(votes, torch.zeros(1, 4), *betas)[:2]).backward()
     assert votes.grad.isfinite().all()
 
 

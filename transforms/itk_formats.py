@@ -75,3 +75,13 @@ def read_dicom(path: Path) -> Scan:
     if not is_even or not is_parallel or {voxels.shape[:3] for voxels, _ in parts} != {(*first.GetSize()[:2], 1)}:
         raise InputError(f"{folder} has missing, repeated or unevenly spaced slices. Export one whole volume again.")
     return Scan(path, np.concatenate([voxels for voxels, _ in parts], 2), LPS_TO_RAS @ affine)
+
+
+def write_volume(path: Path, voxels: np.ndarray, affine: np.ndarray) -> None:
+    """``[X, Y, Z]`` as NRRD or MHA."""
+    image, to_lps = sitk.GetImageFromArray(voxels.T), np.diag([-1, -1, 1, 1]) @ affine
+    spacing = np.linalg.norm(to_lps[:3, :3], axis=0)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((to_lps[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(to_lps[:3, 3].tolist())
+    sitk.WriteImage(image, str(path), useCompression=True)

@@ -21,7 +21,7 @@ NIFTI_GEOMETRY = (
 )
 
 
-def nifti_bytes(voxels: np.ndarray, scan: Scan) -> bytes:
+def nifti_bytes(voxels: np.ndarray, scan: Scan, zipped: bool = True) -> bytes:
     """Of the scan's header, only the geometry is repeated: its text fields may name a patient."""
     image: Any
     if isinstance(scan.header, nib.Nifti1Header):
@@ -34,7 +34,7 @@ def nifti_bytes(voxels: np.ndarray, scan: Scan) -> bytes:
         image.set_qform(scan.affine, "scanner")
         image.set_sform(scan.affine, "scanner")
         image.header.set_xyzt_units("mm")
-    return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
+    return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0) if zipped else image.to_bytes()
 
 
 def analyze_bytes(mask: np.ndarray, scan: Scan) -> dict[str, bytes]:

@@ -41,6 +41,11 @@ class Plan:
     def in_channels(self) -> int:
         return len(self.channels) * self.slices
 
+    @property
+    def values(self) -> np.ndarray:
+        """The label value of each class index."""
+        return np.array(list(self.labels), np.uint8 if max(self.labels) < 256 else np.uint16)
+
     def save(self, path: Path) -> None:
         write_json(path, asdict(self))
 

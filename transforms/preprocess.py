@@ -109,6 +109,13 @@ def keep_largest_component(classes: np.ndarray) -> None:
         classes[box][pieces != 1 + np.bincount(pieces[pieces > 0])[1:].argmax()] = 0
 
 
+def finish_mask(upright: np.ndarray, scan: Scan, plan: Plan) -> np.ndarray:
+    """From the likeliest classes on RAS axes, to the mask's classes on the file's axes."""
+    if plan.largest_component:
+        keep_largest_component(upright)
+    return to_own_axes(upright, scan)
+
+
 def own_axes(scan: Scan) -> np.ndarray:
     """The flips and the order that lead from RAS axes to those of the scan's file."""
     return ornt_transform(axcodes2ornt("RAS"), scan.orientation)

@@ -9,10 +9,11 @@ from torch.nn.functional import interpolate
 
 from capsule_nets.layers import MatrixCapsule, Reconstruction, crop_like
 from capsule_nets.nets import CapsuleOutput
+from capsule_nets.nets.base import CapsuleNetwork
 from capsule_nets.nets.segcaps import capsule_of_label
 
 
-class EMSegCaps2D(nn.Module):
+class EMSegCaps2D(CapsuleNetwork):
     """The activations of the last layer are the classes. The defaults are the compact network.
 
     Args:
@@ -20,6 +21,8 @@ class EMSegCaps2D(nn.Module):
         kernel_size: of the layers down.
         up_kernels: of the layers that follow each nearest-neighbour upsampling, from the bottom up.
     """
+
+    spatial_dims, class_atoms = 2, 16
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class EMSegCaps2D(nn.Module):
         iterations: int = 3,
     ) -> None:
         super().__init__()
+        self.in_channels = in_channels
         self.stem = nn.Sequential(
             nn.Conv2d(in_channels, stem_channels, 3, padding=1), nn.ReLU(), nn.Conv2d(stem_channels, 17, 1)
         )

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from capsule_nets.convolution import channels_last
 from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, crop_like
 from capsule_nets.nets import CapsuleOutput
+from capsule_nets.nets.base import CapsuleNetwork
 from capsule_nets.routing import Agreement, length
 
 # Lengths lie in [0, 1), so their plain softmax could never be confident.
 LOGITS_PER_LENGTH = 10.0
 
 
-class SegCaps(nn.Module):
+class SegCaps(CapsuleNetwork):
     """The defaults are the compact network; ``paper.yaml`` has the chapter's arguments.
 
     The class with the longest output capsule wins.
@@ -29,8 +30,6 @@ class SegCaps(nn.Module):
         background_capsule: without it, as in the original binary SegCaps, a voxel is background unless a capsule
             is longer than 0.5.
     """
-
-    spatial_dims: int
 
     def __init__(
         self,
@@ -58,7 +57,7 @@ class SegCaps(nn.Module):
             or [s[1] for s in skips] != [d[1] for d in decoder[::2]]
         ):
             raise ValueError("Give 2n encoder and 2n - 1 decoder layers, with equal atoms where they are joined.")
-        dims = self.spatial_dims
+        self.in_channels, self.class_atoms, dims = in_channels, class_atoms, self.spatial_dims
         capsule = partial(ConvCapsule, dims, kernel_size=kernel_size, iterations=iterations, agreement=agreement)
         stem = Conv["conv", dims](in_channels, stem_channels, stem_kernel, padding=stem_kernel // 2)
         self.stem = nn.Sequential(stem, nn.ReLU())
@@ -86,7 +85,8 @@ class SegCaps(nn.Module):
         for up, layer in zip(self.ups, self.decoder):
             skip = skips.pop()
             parts = crop_like(up(capsules), skip, self.spatial_dims), skip
-            capsules = layer(torch.cat([part.movedim(2, -1) for part in parts], 1).movedim(-1, 2))
+            last = skip.ndim - 1  # With the atoms innermost, as the next layer reads them. ONNX cannot take -1.
+            capsules = layer(torch.cat([part.movedim(2, last) for part in parts], 1).movedim(last, 2))
         lengths = length(capsules)
         scores = lengths if self.background_capsule else torch.cat([torch.full_like(lengths[:, :1], 0.5), lengths], 1)
         logits = LOGITS_PER_LENGTH * scores

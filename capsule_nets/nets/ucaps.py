@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from capsule_nets.convolution import Conv3d, channels_last
 from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, crop_like
 from capsule_nets.nets import CapsuleOutput
+from capsule_nets.nets.base import CapsuleNetwork
 from capsule_nets.nets.blocks import Norm, conv_block
 from capsule_nets.routing import Agreement, length
 
 
-class UCaps3D(nn.Module):
+class UCaps3D(CapsuleNetwork):
     """The defaults are the compact network. ``paper.yaml`` has the chapter's arguments, and
     :data:`capsule_nets.nets.reference.AUTHORS` those of the authors' code.
 
@@ -29,6 +30,8 @@ class UCaps3D(nn.Module):
         act: an activation of MONAI's factory. ``stem_act`` replaces it at the end of the stem.
         bounded_reconstruction: end the reconstruction in a sigmoid, for images scaled to [0, 1].
     """
+
+    spatial_dims = 3
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class UCaps3D(nn.Module):
         acts = [act] * (len(stem_channels) - 1) + [stem_act or act]
         stem = zip([in_channels, *stem_channels[:-1]], stem_channels, stem_dilations, acts, strict=True)
         self.stem = nn.Sequential(*(conv_block(i, o, stem_kernel, d, norm, a) for i, o, d, a in stem))
-        self.in_channels, self.stem_channels = in_channels, stem_channels[-1]
+        self.in_channels, self.stem_channels, self.class_atoms = in_channels, stem_channels[-1], class_atoms
 
         self.primary = ConvCapsule(
             3,
@@ -100,6 +103,10 @@ class UCaps3D(nn.Module):
         self.reconstruct = Reconstruction(width, reconstruction_channels, in_channels, bounded=bounded_reconstruction)
         # With one input channel only the weights can tell a convolution which layout to write.
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    @property
+    def class_layer(self) -> nn.Module:
+        return self.encoder[-1]
 
     def forward(self, image: Tensor, label: Tensor | None = None) -> Tensor | CapsuleOutput:
         capsules = self.primary(self.stem(channels_last(image)).unsqueeze(1))

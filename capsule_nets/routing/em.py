@@ -14,7 +14,7 @@ MASS_FLOOR = 1e-6
 
 def em_route(
     votes: Tensor, activations: Tensor, beta_a: Tensor, beta_u: Tensor, iterations: int = 3
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Fit one Gaussian a parent to the children's votes.
 
     M step: with ``r = R · a_child``, each parent takes the r-weighted mean and variance of its votes, and the
@@ -29,7 +29,8 @@ def em_route(
         beta_u: ``[parents]``.
 
     Returns:
-        The poses ``[B, parents, atoms, *grid]`` and the logits of their activations ``[B, parents, *grid]``.
+        The poses ``[B, parents, atoms, *grid]``, the logits of their activations ``[B, parents, *grid]``, and the
+        last assignments ``[B, children, parents, *grid]``.
     """
     votes = widened(votes)
     children, parents = votes.shape[1:3]
@@ -49,13 +50,16 @@ def em_route(
         if step < iterations:
             distances = (deviations * (0.5 / variance)).sum(3, keepdim=True)
             assignments = (logsigmoid(logits) - log_spread - distances).softmax(2)
-    return mean[:, 0], logits[:, 0, :, 0]
+    return mean[:, 0], logits[:, 0, :, 0], assignments[:, :, :, 0].expand_as(votes[:, :, :, 0])
+
+
+def vote(children: Tensor, weight: Tensor) -> Tensor:
+    """Poses are stored transposed, so that Wᵀ·Mᵀ leaves the votes in the order that routing reads."""
+    votes = weight.flatten(1, 2) @ children[:, :, :16].unflatten(2, (4, 4)).flatten(3)
+    return votes.reshape(children.shape[:2] + (-1, 16) + children.shape[3:])
 
 
 def vote_and_route(children: Tensor, weight: Tensor, beta_a: Tensor, beta_u: Tensor, iterations: int) -> Tensor:
     """``[B, children, 17, *grid]``, each a pose and an activation, to ``[B, parents, 17, *grid]``, with its logit."""
-    # Poses are stored transposed, so that Wᵀ·Mᵀ leaves the votes in the order that routing reads.
-    votes = weight.flatten(1, 2) @ children[:, :, :16].unflatten(2, (4, 4)).flatten(3)
-    votes = votes.reshape(children.shape[:2] + (-1, 16) + children.shape[3:])
-    pose, logits = em_route(votes, children[:, :, 16], beta_a, beta_u, iterations)
+    pose, logits, _ = em_route(vote(children, weight), children[:, :, 16], beta_a, beta_u, iterations)
     return torch.cat([pose, logits.unsqueeze(2)], 2)

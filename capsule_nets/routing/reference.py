@@ -39,7 +39,11 @@ def route(votes: Tensor, bias: Tensor, iterations: int = 3, agreement: Agreement
     Returns:
         The parent capsules, ``[B, parents, atoms, *grid]``, in the votes' dtype.
     """
-    dtype, votes = votes.dtype, widened(votes)
+    return squash(agree(widened(votes), bias, iterations, agreement)[0]).to(votes.dtype)
+
+
+def agree(votes: Tensor, bias: Tensor, iterations: int, agreement: Agreement) -> tuple[Tensor, Tensor]:
+    """The parents before they are squashed, and the logits of the couplings that made them."""
     bias = bias.reshape(bias.shape + (1,) * (votes.ndim - 4))
     logits = torch.zeros_like(votes[:, :, :, :1])
     total = votes.sum(1) / votes.shape[2] + bias
@@ -48,4 +52,4 @@ def route(votes: Tensor, bias: Tensor, iterations: int = 3, agreement: Agreement
         target = total / length(total, keepdim=True) if agreement == "cosine" else squash(total)
         logits = logits + (votes * target.unsqueeze(1)).sum(3, keepdim=True) / vote_length
         total = (logits.softmax(2) * votes).sum(1) + bias
-    return squash(total).to(dtype)
+    return total, logits[:, :, :, 0]

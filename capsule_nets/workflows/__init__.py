@@ -1,5 +1,6 @@
 """What the bundles run, and :class:`Segmenter`, which uses a run folder from Python."""
 
+from capsule_nets.workflows.capsule_pages import capsules
 from capsule_nets.workflows.engine import one_cycle
 from capsule_nets.workflows.inference import evaluate, predict
 from capsule_nets.workflows.inferer import WindowInferer
@@ -11,6 +12,7 @@ from capsule_nets.workflows.training import cross_validate, train
 __all__ = [
     "Segmenter",
     "WindowInferer",
+    "capsules",
     "cross_validate",
     "evaluate",
     "one_cycle",

@@ -18,13 +18,15 @@ import yaml
 from monai.bundle import ConfigParser, ConfigWorkflow
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from capsule_nets.workflows import team
 from capsule_transforms.errors import InputError
 
 Settings = dict[str, Any]
 
 DEFAULTS: dict[str, Settings] = yaml.safe_load(Path(__file__).with_name("defaults.yaml").read_bytes())
 RUNNER_KEYS = {"_meta_", "imports", "initialize", "run", "finalize"}
-PATH_KEYS = ("bundle_root", "dataset_dir", "output_dir", "pretrained")
+TRACKING_KEYS = {"tracking_uri", "experiment_name", "run_name", "save_execute_config", "is_not_rank0"}
+PATH_KEYS = ("bundle_root", "dataset_dir", "output_dir", "pretrained", "start_from")
 TEXT_KEYS = {
     *PATH_KEYS,
     *("_meta_", "channels", "labels", "channel_suffixes", "label_suffix", "subject_pattern", "held_out", "runs"),
@@ -63,6 +65,8 @@ RULES: dict[tuple[str, ...], tuple[str, Callable]] = {
     ("fold",): ("a fold's number, or all", lambda value: value == "all" or is_whole(value, 0)),
     ("learning_rate", "class_balance", "clip_norm", "memory_gb"): ("a number, 0 or more", is_number),
     ("foreground_share", "frozen_norm_share"): ("a number from 0 to 1", lambda value: is_number(value, 0, 1)),
+    ("atoms",): ("a list such as [0,1,2]", lambda value: is_list(value, lambda n: is_whole(n, 0))),
+    ("nudges",): ("a list such as [-0.2,0,0.2]", lambda value: is_list(value, lambda n: is_number(n, -10, 10))),
     ("stretch",): ("a number, 1 or more", lambda value: is_number(value, 1)),
     ("overlap",): ("a number from 0 to 0.95", lambda value: is_number(value, 0, 0.95)),
     ("patch_size",): ("a list such as [64,64,64]", lambda value: is_list(value, lambda n: is_whole(n, 1), (2, 3))),
@@ -107,12 +111,13 @@ def entry_point(command: Callable[[Settings, Path], None]) -> Callable[[], None]
     def run() -> None:
         loggers = [logging.getLogger(name) for name in ("capsule_nets", "capsule_transforms")]
         for logger in loggers:
-            logger.setLevel(logging.INFO)
             if not logger.hasHandlers():
                 logger.addHandler(logging.StreamHandler())
         workflow = calling_workflow()
         try:
-            with logging_redirect_tqdm(loggers):
+            with team.joined(), logging_redirect_tqdm(loggers):
+                for logger in loggers:
+                    logger.setLevel(logging.ERROR if team.rank() else logging.INFO)
                 command(deepcopy(workflow.parser.get()), workflow.config_root_path)
         except InputError as error:
             sys.exit(f"Error: {error}")
@@ -148,25 +153,32 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(each)
 
 
+def listed_data(settings: Settings) -> list[dict]:
+    """MONAI's way to give training cases, in place of a folder."""
+    return build(parser_for(settings), "train::dataset").data if "train" in settings else []
+
+
 def settle(given: Settings, known: Settings, config_folder: Path) -> Settings:
     """``given`` over ``known``, checked. A key that nothing reads is a typing mistake."""
     merged = known | {key: value if key in TEXT_KEYS else as_meant(value) for key, value in given.items()}
     referenced = {name for text in strings(merged) for name in re.findall(r"@(\w+)", text)}
-    if unknown := sorted(map(str, given.keys() - known.keys() - referenced - RUNNER_KEYS)):
+    if unknown := sorted(map(str, given.keys() - known.keys() - referenced - RUNNER_KEYS - TRACKING_KEYS)):
         close = difflib.get_close_matches(unknown[0], known, 1)
         remedy = f"Did you mean --{close[0]}?" if close else "Remove it."
         raise InputError(f"There is no setting --{unknown[0]} here. {remedy}")
-    if not merged["dataset_dir"] or merged["dataset_dir"] is True:
+    if merged["dataset_dir"] is True or not (merged["dataset_dir"] or listed_data(merged)):
         raise InputError("No data was given. Set --dataset_dir.")
     merged["bundle_root"] = merged["bundle_root"] or config_folder.absolute().parent
     ruled = {key: rule for keys, rule in RULES.items() for key in keys}
     every_default = defaults(*DEFAULTS)
-    for key in (key for key in merged if key in ruled or key in PATH_KEYS):
+    for key in (key for key in merged if key in ruled or key in (*PATH_KEYS, "device")):
         value = merged[key]
         if isinstance(value, str) and value.startswith(("@", "$")):
             value = merged[key] = as_meant(build(ConfigParser(deepcopy(merged)), key))
         if key in PATH_KEYS:  # MONAI rewrites every # as ::.
             merged[key] = None if value in (None, "null") else str(Path(str(value).replace("::", "#")).expanduser())
+        elif key == "device":
+            merged[key] = value if isinstance(value, int) else str(value)
         elif value is not None or every_default.get(key) is not None:
             if isinstance(value, float) and value.is_integer():
                 value = merged[key] = int(value)

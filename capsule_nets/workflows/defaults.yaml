@@ -62,6 +62,15 @@ training:
   out_channels: null
   class_weights: null
 
+  start_from: null # A run or bundle to fine-tune. Its network, weights, labels and pre-processing are taken over.
+
+  # The parts of the loop, under the names that MONAI's tools look for.
+  train:
+    dataset: {_target_: Dataset, data: []} # Entries with an image and a label, in place of dataset_dir.
+    inferer: {_target_: SimpleInferer}
+    handlers: []
+    trainer: {_target_: SupervisedTrainer, _mode_: callable, max_epochs: 1, train_handlers: "@train::handlers"}
+
   # Any torch scheduler, stepped once a step; ReduceLROnPlateau once a validation.
   lr_scheduler: "@one_cycle"
   one_cycle:
@@ -85,6 +94,35 @@ inference:
   inferer: null
   ensemble: false # true: average the folds of a cross-validation. Or a list of run folders.
   probabilities: false # Also write NAME_prob.nii.gz, with the classes on the last axis.
+
+# What MONAI Label and MONAI's other tools read in an inference.json. `run` does the same work in less memory.
+standard:
+  preprocessing:
+    _target_: Compose
+    transforms: [{_target_: capsule_nets.workflows.standard.PrepareScan, bundle_root: "@bundle_root"}]
+  postprocessing:
+    _target_: Compose
+    transforms: [{_target_: capsule_nets.workflows.standard.RestoreMask, bundle_root: "@bundle_root"}]
+  dataset:
+    _target_: Dataset
+    data: {_target_: capsule_nets.workflows.standard.list_scans, bundle_root: "@bundle_root", path: "@dataset_dir"}
+    transform: "@preprocessing"
+  handlers:
+    - {_target_: CheckpointLoader, load_path: "$(@bundle_root or '.') + '/models/model.pt'", load_dict: {model: "@network_def"}}
+    - {_target_: capsule_nets.workflows.standard.MaskSaver, bundle_root: "@bundle_root", output_dir: "@output_dir"}
+  evaluator:
+    _target_: SupervisedEvaluator
+    device: "@device"
+    val_data_loader: {_target_: DataLoader, dataset: "@dataset"}
+    network: "@network_def"
+    inferer: "@inferer"
+    postprocessing: "@postprocessing"
+    val_handlers: "@handlers"
+  run_evaluator: $@evaluator.run()
+
+capsules:
+  atoms: [0, 1, 2, 3, 4, 5] # Of the class capsules, varied one at a time.
+  nudges: [-0.25, -0.125, 0, 0.125, 0.25] # What is added to each.
 
 evaluation:
   include_seen: false # Also score the scans that the model was trained on.

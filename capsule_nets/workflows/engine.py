@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,13 +15,15 @@ import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from monai.bundle import ConfigParser
-from monai.engines import IterationEvents, SupervisedTrainer
+from monai.engines import IterationEvents
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.config import build
 from capsule_nets.workflows.hardware import Hardware
 from capsule_nets.workflows.run_folder import RunFolder, load_tensors, load_weights, save_tensors
@@ -67,7 +70,7 @@ class Training:
 
     def __init__(self, parser: ConfigParser, hardware: Hardware, folder: RunFolder) -> None:
         self.hardware, self.folder = hardware, folder
-        self.network: nn.Module = build(parser, "network_def").to(hardware.device)
+        self.network: nn.Module = hardware.place(build(parser, "network_def"))
         self.loss, self.optimizer, self.scheduler = (
             build(parser, key) for key in ("loss", "optimizer", "lr_scheduler")
         )
@@ -83,6 +86,7 @@ class Training:
             raise InputError("A plateau schedule and early_stop need validation. Set --val_interval.")
         # Only a loss that knows capsules can use more than the logits.
         self.takes_label = "label" in inspect.signature(self.network.forward).parameters and hasattr(self.loss, "terms")
+        self.make_trainer, self.inferer = build(parser, "train::trainer"), build(parser, "train::inferer")
         self.progress = Progress()
         self.pending: list[dict[str, Tensor]] = []
 
@@ -91,14 +95,14 @@ class Training:
             for layer in self.batch_norms:
                 layer.eval()
         with self.hardware.autocast():
-            output = network(image, label) if self.takes_label else network(image)
+            output = self.inferer(image, network, *[label] * self.takes_label)
         return output.float() if isinstance(output, Tensor) else output
 
     def fit(
         self, batches: Callable[[int], tuple[Tensor, Tensor]], validate: Callable[[], float] | None = None
     ) -> Progress:
-        if self.folder.checkpoint.is_file():
-            self.resume()
+        if checkpoint := self.last_checkpoint():
+            self.resume(checkpoint)
         if self.progress.step < self.steps and not self.progress.stopped:
             self.run(batches, validate)
         if self.progress.best_weights:
@@ -107,20 +111,22 @@ class Training:
 
     def run(self, batches: Callable[[int], tuple[Tensor, Tensor]], validate: Callable[[], float] | None) -> None:
         def prepare_batch(step: int, *_: Any) -> tuple:
-            seed_step(self.seed, step, self.hardware.device)
-            inputs, target = batches(step)
+            draw = step * team.size() + team.rank()
+            seed_step(self.seed, draw, self.hardware.device)
+            inputs, target = batches(draw)
             return inputs, target, (target,), {}
 
-        first = self.progress.step
-        trainer = SupervisedTrainer(
+        first, network = self.progress.step, self.network
+        if team.size() > 1:  # Without the label, the reconstruction's weights are not used.
+            network = DistributedDataParallel(network, find_unused_parameters=not self.takes_label)
+        trainer = self.make_trainer(
             self.hardware.device,
-            max_epochs=1,
             train_data_loader=range(first, self.steps),
-            network=self.network,
+            network=network,
             optimizer=self.optimizer,
             loss_function=self.loss,
             prepare_batch=prepare_batch,
-            inferer=self.forward,  # type: ignore[arg-type]
+            inferer=self.forward,
             decollate=False,
             optim_set_to_none=True,
         )
@@ -129,10 +135,11 @@ class Training:
             clip = partial(nn.utils.clip_grad_norm_, list(self.network.parameters()), self.clip_norm)
             trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: clip())
         self.saved_at = time.monotonic()
-        with (
-            SummaryWriter(self.folder.path / "tensorboard", purge_step=first + 1) as self.writer,
-            tqdm(desc=self.folder.path.name, total=self.steps, initial=first, unit="step", mininterval=1) as self.bar,
-        ):
+        name, is_quiet = self.folder.path.name, team.rank() > 0
+        self.bar = tqdm(desc=name, total=self.steps, initial=first, unit="step", mininterval=1, disable=is_quiet)
+        with self.bar, ExitStack() as stack:
+            if not is_quiet:
+                self.writer = stack.enter_context(SummaryWriter(self.folder.path / "tensorboard", purge_step=first + 1))
             trainer.add_event_handler(Events.ITERATION_COMPLETED, self.after_step, validate)
             trainer.run()
 
@@ -146,7 +153,10 @@ class Training:
             return progress.step % max(interval, 1) == 0 or progress.step == self.steps
 
         validates = validate is not None and is_due(self.val_interval)
-        saves = is_due(self.steps // 10) or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
+        saves = is_due(self.steps // 10) or self.is_long_since_saved()
+        if (validates or saves) and team.size() > 1:  # Each process has normalised its own last batch.
+            for buffer in self.network.buffers():
+                torch.distributed.broadcast(buffer, 0)
         if validates or saves or is_due(min(self.steps // 100, 100)):
             self.log(self.mean_losses() | {"learning_rate": self.optimizer.param_groups[0]["lr"]})
         if validate and validates:
@@ -159,10 +169,16 @@ class Training:
         if progress.stopped:
             trainer.terminate()
 
+    @team.once
+    def is_long_since_saved(self) -> bool:
+        return time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
+
     def mean_losses(self) -> dict[str, float]:
         """The only place where the host waits for the losses."""
         means = {name: torch.stack([each[name] for each in self.pending]).mean().item() for name in self.pending[0]}
         self.pending.clear()
+        everyones = team.from_each(means.copy)
+        means = {name: sum(each[name] for each in everyones) / len(everyones) for name in means}
         self.require_finite(math.isfinite(means["loss"]), "loss is")
         self.bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
         return means
@@ -176,7 +192,8 @@ class Training:
 
     def log(self, values: dict[str, float]) -> None:
         self.progress.history.append({"step": self.progress.step} | values)
-        for name, value in values.items():
+        self.folder.tracker.log(values, self.progress.step)
+        for name, value in values.items() if team.rank() == 0 else ():
             self.writer.add_scalar(name, value, self.progress.step)
 
     def judge(self, dice: float) -> None:
@@ -192,6 +209,7 @@ class Training:
     def parts(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer} | ({} if self.scheduler is None else {"scheduler": self.scheduler})
 
+    @team.once
     def save(self) -> None:
         weights = self.network.state_dict()
         self.require_finite(
@@ -204,10 +222,17 @@ class Training:
         self.writer.flush()
         save_tensors(self.folder.checkpoint, states | {"network": weights, "progress": vars(self.progress)})
 
-    def resume(self) -> None:
-        checkpoint = load_tensors(self.folder.checkpoint)
+    @team.once
+    def last_checkpoint(self) -> dict | None:
+        return load_tensors(self.folder.checkpoint) if self.folder.checkpoint.is_file() else None
+
+    def resume(self, checkpoint: dict) -> None:
         load_weights(self.network, checkpoint["network"], self.folder.checkpoint)
         for name, part in self.parts().items():
             part.load_state_dict(checkpoint[name])
+        for weight, state in self.optimizer.state.items():  # Fused optimisers assume the weight's own layout.
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
+                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
         self.progress = Progress(**checkpoint["progress"])
         logger.info("Resuming %s at step %d of %d.", self.folder.path, self.progress.step, self.steps)

@@ -1,10 +1,13 @@
 """The device and the precision."""
 
 import ctypes
+import os
 import platform
 from dataclasses import dataclass
 
 import torch
+from monai.networks.nets import BasicUNet
+from torch import distributed, nn
 
 from capsule_transforms.errors import InputError
 
@@ -20,11 +23,21 @@ class Hardware:
     def choose(cls, device: str | int | torch.device = "auto", precision: str = "auto") -> "Hardware":
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device == "cuda" and distributed.is_initialized():
+            device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         try:
             chosen = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, TypeError) as error:
             raise InputError(f"--device {device} is not available here. Set it to auto or cpu.") from error
+        if chosen.type == "cuda" and distributed.is_initialized():
+            torch.cuda.set_device(chosen)
         return cls(chosen, precision == "bf16" or (precision == "auto" and has_fast_bf16(chosen)))
+
+    def place(self, network: nn.Module) -> nn.Module:
+        """The baseline gets the layout that our networks have. Others might not work in it."""
+        if type(network) is BasicUNet and self.device.type == "cpu" and isinstance(network.final_conv, nn.Conv3d):
+            network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        return network.to(self.device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

@@ -6,28 +6,45 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.config import DEFAULTS, Settings, defaults, entry_point, settle
 from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
 from capsule_nets.workflows.run_folder import RunFolder, folds_of, read_record
 from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show
 from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
-from capsule_nets.workflows.study import check_grids, digest_of, file_digest, layout_of, open_data_set
+from capsule_nets.workflows.study import (
+    check_grids,
+    check_same_meaning,
+    digest_of,
+    file_digest,
+    input_layout,
+    open_data_set,
+)
 from capsule_transforms.datasets import DataSet
 from capsule_transforms.errors import InputError, Problems
-from capsule_transforms.inputs import Layout, find_inputs
+from capsule_transforms.files import read_json
+from capsule_transforms.inputs import find_inputs
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan
 from capsule_transforms.survey import Facts, check_labels, survey
 
 logger = logging.getLogger(__name__)
+MODEL_KEYS = ("network_def", "inferer", "overlap")
 
 
 def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Settings, list[Path], Segmenter]:
     if "optimizer" in given:  # MONAI's habit is train.yaml, then evaluate.yaml. The run knows its own network.
         given = {key: value for key, value in given.items() if key not in DEFAULTS["training"]}
-    known = defaults("common", "data", "inference", *sections)
+    known = defaults("common", "data", "inference", "standard", *sections)
     root = Path(settle(given, known, config_folder)["bundle_root"])
-    settings = settle(stored_settings(root) | given, known, config_folder)
+    if (config_folder / "plan.json").is_file():  # The model beside the config may be another than the one in root.
+        beside = read_json(config_folder / "inference.json")
+        given = {key: value for key, value in given.items() if key not in MODEL_KEYS or value != beside.get(key)}
+    for key in ("preprocessing", "postprocessing", "dataset"):
+        if given.get(key, known[key]) != known[key]:
+            raise InputError(f"{key} is changed, but only the evaluator reads it. Run it with --run_id run_evaluator.")
+    model = {key: value for key, value in stored_settings(root).items() if key != "output_dir"}
+    settings = settle(model | given, known, config_folder)
     reuse_freed_memory()
     hardware = Hardware.choose(settings["device"], settings["precision"])
     if not settings["ensemble"]:
@@ -39,17 +56,8 @@ def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Set
     return settings, runs, Segmenter([Model.load(run, hardware, {"overlap": settings["overlap"]}) for run in runs])
 
 
-def input_layout(settings: Settings, plan: Plan) -> Layout:
-    """As in training, unless the settings say otherwise. Any model of several channels takes nnU-Net's numbering."""
-    given, stored = layout_of(settings), plan.layout
-    return Layout(
-        given.channel_suffixes or stored.channel_suffixes,
-        given.label_suffix or stored.label_suffix,
-        stored.numbered_channels or len(plan.channels) > 1,
-    )
-
-
 @entry_point
+@team.once
 def predict(given: Settings, config_folder: Path) -> None:
     """Write a mask for each scan. A bad file does not stop the others, but is listed, and the exit status is 1."""
     settings, _, segmenter = load_runs(given, config_folder)
@@ -68,17 +76,6 @@ def predict(given: Settings, config_folder: Path) -> None:
     print(outcome, flush=True)
 
 
-def check_same_meaning(data: DataSet, plan: Plan, source: str) -> None:
-    """Names need not match the model's, but a name that does must stand in the same place."""
-    pairs = (data.labels or {}, plan.labels), (dict(enumerate(data.channels or ())), dict(enumerate(plan.channels)))
-    for theirs, ours in pairs:
-        names = {name.casefold() for name in ours.values()}
-        if any(
-            name.casefold() in names and ours.get(k, "").casefold() != name.casefold() for k, name in theirs.items()
-        ):
-            raise InputError(f"{source} has {theirs}, but the model has {ours}. Renumber the data to match.")
-
-
 def checked_cases(data: DataSet, plans: Sequence[Plan], source: str) -> list[Facts]:
     """The labelled cases, if all of them suit models that share their channels and labels."""
     first = plans[0]
@@ -92,6 +89,7 @@ def checked_cases(data: DataSet, plans: Sequence[Plan], source: str) -> list[Fac
 
 
 @entry_point
+@team.once
 def evaluate(given: Settings, config_folder: Path) -> None:
     """Score a run on a labelled data set, leaving out the scans that it was trained on."""
     settings, runs, segmenter = load_runs(given, config_folder, "evaluation")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.config import Settings, build, entry_point
 from capsule_nets.workflows.engine import Training
 from capsule_nets.workflows.hardware import Hardware
@@ -61,10 +62,12 @@ def pretrain_fold(study: Study, fold: int | str, hardware: Hardware, folder: Run
     folder.finish(summary)
 
 
+@team.once
 def stem_file(path: str | Path) -> Path:
     return Path(path, STEM_FILE) if Path(path).is_dir() else Path(path)
 
 
+@team.once
 def load_stem(path: Path) -> dict:
     stored = load_tensors(path)
     if not {"stem", "seen"} <= stored.keys():
@@ -80,4 +83,4 @@ def pretrain(given: Settings, config_folder: Path) -> None:
     data = open_data_set(settings, layout_of(settings), needs_labels=False)
     with folder.locked():
         pretrain_fold(Study.check(settings, data, with_unlabelled=True), settings["fold"], hardware, folder)
-    print(f"\nDone. To start from these weights, train with --pretrained {folder.path}", flush=True)
+    team.once(print)(f"\nDone. To start from these weights, train with --pretrained {folder.path}", flush=True)

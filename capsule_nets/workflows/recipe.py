@@ -7,9 +7,10 @@ import torch
 from monai.bundle import ConfigParser
 from torch import nn
 
-from capsule_nets.workflows.config import Settings, build, defaults, parser_for, root_cause, settle
+from capsule_nets.workflows.config import Settings, build, defaults, is_whole, parser_for, root_cause, settle
 from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
 from capsule_nets.workflows.inferer import STRETCH_STEP
+from capsule_nets.workflows.segmenter import stored_settings
 from capsule_nets.workflows.study import Study
 from capsule_transforms.errors import InputError
 from capsule_transforms.patches import Patches, prepare_cases
@@ -23,9 +24,20 @@ def training_settings(given: Settings, config_folder: Path, output_suffix: str =
     """A config such as cross_validate.yaml builds on the train.yaml beside it."""
     recipe = config_folder / "train.yaml"
     below = ConfigParser.load_config_file(recipe) if recipe.is_file() else {}
-    settings = settle(below | given, defaults("common", "data", "training"), config_folder)
+    # train.yaml's channel counts are those of the bundle's own weights. A training takes them from its data.
+    from_data = {key: None for key in ("in_channels", "out_channels") if (below | given).get(key) == below.get(key)}
+    settings = settle(below | given | from_data, defaults("common", "data", "training"), config_folder)
     if missing := [key for key in REQUIRED if settings[key] is None]:
         raise InputError(f"The config sets no {missing[0]}. Put a bundle's train.yaml first in --config_file.")
+    loop = settings["train"]
+    if not is_whole(epochs := loop["trainer"]["max_epochs"], 1):
+        raise InputError(f"max_epochs is {epochs!r}. Set it to a whole number above 0; each epoch is max_steps steps.")
+    settings["max_steps"] *= epochs
+    loop["trainer"]["max_epochs"] = 1
+    if "tracking_uri" in settings:  # The run folder's tracker takes its place, and logs the scores too.
+        loop["handlers"] = [each for each in loop["handlers"] if each.get("_target_") != "MLFlowHandler"]
+    if start := settings["start_from"]:
+        settings |= {"network_def": stored_settings(Path(start))["network_def"], "pretrain_steps": 0}
     settings["output_dir"] = (
         settings["output_dir"] or f"runs/{Path(settings['bundle_root']).resolve().name}{output_suffix}"
     )

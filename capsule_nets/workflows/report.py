@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.drawing import PLANES, Plane, embedded, legend_of, new_figure
 from capsule_nets.workflows.metrics import MEASURES
 from capsule_nets.workflows.pages import aligned, write_page
@@ -69,6 +70,7 @@ def draw_slices(scan: Scan, truth: np.ndarray, prediction: np.ndarray) -> str:
     return embedded(figure)
 
 
+@team.once
 def write_report(path: Path, summary: Mapping, histories: Mapping, examples: Sequence[Mapping], about: Mapping) -> None:
     write_page(
         path,

@@ -9,16 +9,17 @@ import numpy as np
 from nibabel.orientations import apply_orientation
 from tqdm import tqdm
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.comparison import Measured, compare
 from capsule_nets.workflows.config import Settings, defaults, entry_point, settle
 from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
-from capsule_nets.workflows.inference import checked_cases, input_layout
+from capsule_nets.workflows.inference import checked_cases
 from capsule_nets.workflows.metrics import score_case
 from capsule_nets.workflows.robustness_report import Example, print_tables, write_files
 from capsule_nets.workflows.run_folder import RunFolder, folds_of, read_record
 from capsule_nets.workflows.segmenter import Model, Segmenter
 from capsule_nets.workflows.sensitivity import sensitivity
-from capsule_nets.workflows.study import digest_of, file_digest, open_data_set
+from capsule_nets.workflows.study import digest_of, file_digest, input_layout, open_data_set
 from capsule_transforms.corruptions import ARTIFACTS, ROTATIONS, Condition
 from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json, write_json
@@ -116,8 +117,7 @@ class Trial:
                 stored = scan.turned(own_axes(self.scan))
                 if not condition.kind.startswith("rotation"):
                     stored = replace(stored, header=self.scan.header)
-                values = next(iter(self.segmenters.values())).values
-                write_case(scans / condition.name, self.name, stored, values[to_own_axes(truth, self.scan)], plan)
+                write_case(scans / condition.name, self.name, stored, plan.values[to_own_axes(truth, self.scan)], plan)
         return dice
 
 
@@ -128,6 +128,7 @@ def shown(conditions: Sequence[Condition]) -> list[Condition]:
 
 
 @entry_point
+@team.once
 def robustness(given: Settings, config_folder: Path) -> None:
     """Score ``runs`` under rotations and artifacts, measure their sensitivity, and compare them in one report."""
     settings = settle(given, defaults("common", "data", "robustness"), config_folder)

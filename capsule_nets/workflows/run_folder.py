@@ -5,23 +5,28 @@ import json
 import pickle
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from capsule_nets.workflows.config import DEFAULTS, RUNNER_KEYS, Settings, defaults
+from capsule_nets.workflows import team
+from capsule_nets.workflows.config import DEFAULTS, PATH_KEYS, RUNNER_KEYS, TRACKING_KEYS, Settings, defaults
+from capsule_nets.workflows.tracking import Tracker
 from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json, write_atomically, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # These do not change the result. The data and any pre-trained weights are compared by content, not by path.
-FREE_KEYS = {"bundle_root", "dataset_dir", "output_dir", "pretrained", "create_dataset", "device", "memory_gb"}
+FREE_KEYS = {*PATH_KEYS, *RUNNER_KEYS, *TRACKING_KEYS, *DEFAULTS["standard"]}
+FREE_KEYS |= {"create_dataset", "device", "memory_gb", "in_channels", "out_channels"}
 OUTPUTS = ("configs", "models", "predictions", "checkpoint.pt", "metrics.json", "metrics.csv", "report.html")
 
 
+@team.once
 def save_tensors(path: Path, content: dict) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -63,11 +68,13 @@ def folds_of(folder: Path) -> list[Path]:
 class RunFolder:
     def __init__(self, path: Path, command: str, settings: Settings) -> None:
         self.path, self.command = path, command
-        kept = {key: value for key, value in settings.items() if key not in FREE_KEYS | RUNNER_KEYS}
+        kept = {key: value for key, value in settings.items() if key not in FREE_KEYS}
         self.settings = json.loads(json.dumps(kept, default=repr))
         self.checkpoint, self.spill = path / "checkpoint.pt", path / ".prepared"
+        self.tracker = Tracker(settings, path)
         self.check()
 
+    @team.once
     def check(self) -> dict:
         """The record of the work in this folder. A run that failed before it stored any leaves the folder free."""
         record = read_record(self.path)
@@ -80,7 +87,7 @@ class RunFolder:
         if record.get("command") != self.command:
             raise self.refusal(f"holds a run of {record.get('command')}, not of {self.command}")
         stored = defaults(*DEFAULTS) | record["settings"]  # Settings added by a later release had their default.
-        for key in sorted(self.settings.keys() | record["settings"].keys()):
+        for key in sorted((self.settings.keys() | record["settings"].keys()) - FREE_KEYS):
             if stored.get(key) != self.settings.get(key):
                 raise self.refusal(f"holds a run with {key} = {stored.get(key)}, not {self.settings.get(key)}")
         return record
@@ -91,20 +98,23 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock when the process dies, however it dies."""
+        with ExitStack() as stack:
+            team.once(self.lock)(stack)
+            if team.rank():
+                self.spill = Path(stack.enter_context(TemporaryDirectory()), "prepared")
+            yield
+
+    def lock(self, stack: ExitStack) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", timeout=0)
         try:
-            lock.acquire()
+            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
         except Timeout as error:
             raise self.refusal("is in use by another process") from error
-        try:
-            if not self.check():
-                (self.path / "run.json").unlink(missing_ok=True)
-            yield
-        finally:
-            shutil.rmtree(self.spill, ignore_errors=True)
-            lock.release()
+        stack.callback(shutil.rmtree, self.spill, ignore_errors=True)
+        if not self.check():
+            (self.path / "run.json").unlink(missing_ok=True)
 
+    @team.once
     def claim(self, inputs: str, **more: Any) -> None:
         """Call under the lock, once all checks have passed. ``inputs`` is a digest of the data and weights."""
         record = self.check()
@@ -113,11 +123,16 @@ class RunFolder:
             write_json(self.path / "run.json", header | {"settings": self.settings} | more)
         elif record["inputs"] != inputs:
             raise self.refusal("holds a run on other scans, labels or weights than these")
+        if not self.is_finished:
+            self.tracker.open(self.settings)
 
     @property
+    @team.once
     def is_finished(self) -> bool:
         return (self.path / "metrics.json").is_file()
 
+    @team.once
     def finish(self, metrics: dict) -> None:
+        self.tracker.finish(metrics)
         write_json(self.path / "metrics.json", metrics)
         self.checkpoint.unlink(missing_ok=True)

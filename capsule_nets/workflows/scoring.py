@@ -9,6 +9,7 @@ import numpy as np
 from nibabel.orientations import apply_orientation
 from tqdm import tqdm
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.metrics import MEASURES, Score, mean_and_deviation, score_case, summarise
 from capsule_nets.workflows.pages import write_csv
 from capsule_nets.workflows.report import draw_slices, text_table, write_report
@@ -31,27 +32,34 @@ class Results:
     histories: dict[str, list] = field(default_factory=dict)
 
 
-def score_against_truth(case: Case, segmenter: Segmenter, masks: MaskFolder | None = None) -> list[Score]:
+def score_against_truth(case: Case, segmenter: Segmenter, distances: bool = True) -> tuple[np.ndarray, list[Score]]:
     plan, scan = segmenter.plan, segmenter.read(case, quiet=True)
     assert case.label
     classes = segmenter.segment(scan)[0]
-    if masks:
-        masks.save(case.name, scan, segmenter.values[classes])
     truth = read_classes(case.label, scan, plan.labels, plan.label_aliases)
-    return score_case(case.name, truth, classes, scan.affine, list(plan.labels.values()), distances=bool(masks))
+    return classes, score_case(case.name, truth, classes, scan.affine, list(plan.labels.values()), distances)
 
 
 def validation_dice(cases: Sequence[Case], segmenter: Segmenter) -> float:
-    return summarise([score for case in cases for score in score_against_truth(case, segmenter)])["mean_dice"] or 0.0
+    by_case = team.shared_out(lambda case: score_against_truth(case, segmenter, distances=False)[1], cases)
+    return summarise([score for scores in by_case for score in scores])["mean_dice"] or 0.0
 
 
 def score_cases(cases: Sequence[Case], segmenter: Segmenter, folder: Path) -> None:
     """Each case's scores are stored beside its mask as soon as they are known, so that a crash loses one case."""
     masks = MaskFolder(folder / "predictions", segmenter.plan.analyze_suffix)
-    for case in tqdm(cases, "Scoring", unit="case", leave=False, delay=2):
-        if not (path := masks.folder / f"{case.name}_scores.json").is_file():
-            scores = score_against_truth(case, segmenter, masks)
-            write_json(path, {label: [None if np.isnan(v) else v for v in values] for _, label, *values in scores})
+    paths = {case.name: masks.folder / f"{case.name}_scores.json" for case in cases}
+
+    @team.once
+    def store(case: Case, classes: np.ndarray, scores: list[Score]) -> None:
+        masks.save(case.name, segmenter.read(case, quiet=True), segmenter.values[classes])
+        write_json(paths[case.name], {label: [None if np.isnan(v) else v for v in rest] for _, label, *rest in scores})
+
+    left = team.once(lambda: {name for name, path in paths.items() if not path.is_file()})()
+    cases = [case for case in cases if case.name in left]
+    outcomes = team.shared_out(lambda case: score_against_truth(case, segmenter), cases)
+    for case, outcome in zip(tqdm(cases, "Scoring", unit="case", leave=False, delay=2), outcomes):
+        store(case, *outcome)
 
 
 def gather(results: Results, cases: Sequence[Case], folder: Path) -> None:
@@ -82,6 +90,7 @@ def examples(results: Results, cases: Mapping[str, Case], plan: Plan) -> list[di
     return drawn
 
 
+@team.once
 def publish(folder: RunFolder, results: Results, cases: Sequence[Case], plan: Plan, about: dict) -> None:
     """Write metrics.csv and report.html, then metrics.json, which marks the run as finished."""
     summary = summarise(results.scores) | {"seen": results.seen, "run": about}
@@ -92,5 +101,6 @@ def publish(folder: RunFolder, results: Results, cases: Sequence[Case], plan: Pl
     folder.finish(summary)
 
 
+@team.once
 def show(folder: Path) -> None:
     print(f"\nReport: {folder / 'report.html'}\n{text_table(read_json(folder / 'metrics.json'))}", flush=True)

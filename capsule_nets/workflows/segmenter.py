@@ -17,7 +17,7 @@ from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Case
 from capsule_transforms.plan import Plan
-from capsule_transforms.preprocess import keep_largest_component, prepare_image, resample_rows, to_own_axes
+from capsule_transforms.preprocess import finish_mask, prepare_image, resample_rows, to_own_axes
 from capsule_transforms.scans import Scan
 from capsule_transforms.survey import read_image
 
@@ -42,9 +42,7 @@ class Model:
         parser = parser_for(stored_settings(run) | (settings or {}))
         network, weights = build(parser, "network_def"), run / "models/model.pt"
         load_weights(network, load_tensors(weights), weights)
-        return cls(
-            network.to(hardware.device), Plan.load(run / "configs/plan.json"), build(parser, "inferer"), hardware
-        )
+        return cls(hardware.place(network), Plan.load(run / "configs/plan.json"), build(parser, "inferer"), hardware)
 
     def logits(self, windows: Tensor) -> Tensor:
         with self.hardware.autocast():
@@ -69,7 +67,7 @@ class Segmenter:
         self.models, self.plan = models, models[0].plan
         if any((m.plan.labels, m.plan.channels) != (self.plan.labels, self.plan.channels) for m in models):
             raise InputError("The runs differ in their channels or labels. Give runs on one data set.")
-        self.values = np.array(list(self.plan.labels), np.uint8 if max(self.plan.labels) < 256 else np.uint16)
+        self.values = self.plan.values
 
     @classmethod
     def load(cls, *runs: str | PathLike, device: str = "auto", precision: str = "auto") -> "Segmenter":
@@ -102,6 +100,4 @@ class Segmenter:
             classes[rows] = best
             if kept is not None:
                 kept[rows] = probabilities.movedim(0, -1).cpu().numpy()
-        if self.plan.largest_component:
-            keep_largest_component(classes)
-        return to_own_axes(classes, scan), None if kept is None else to_own_axes(kept, scan)
+        return finish_mask(classes, scan, self.plan), None if kept is None else to_own_axes(kept, scan)

@@ -2,19 +2,19 @@
 
 import logging
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from capsule_nets.workflows import team
 from capsule_nets.workflows.bundle import write_bundle
 from capsule_nets.workflows.config import Settings, build, entry_point, parser_for, spelled_out
 from capsule_nets.workflows.engine import Training
 from capsule_nets.workflows.hardware import Hardware
 from capsule_nets.workflows.pretraining import load_stem, pretrain_fold, pretraining_scans, stem_file
 from capsule_nets.workflows.recipe import checked_inferer, make_patches, recipe_parser, training_settings
-from capsule_nets.workflows.run_folder import RunFolder, load_weights, read_record
+from capsule_nets.workflows.run_folder import RunFolder, load_tensors, load_weights, read_record
 from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show, validation_dice
 from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
 from capsule_nets.workflows.study import Study, file_digest, layout_of, open_data_set
@@ -43,7 +43,21 @@ def given_stem(study: Study, held_out: list[Facts]) -> dict | None:
 
 
 def inputs_digest(study: Study) -> str:
-    return study.digest(study.settings["pretrained"] and file_digest(stem_file(study.settings["pretrained"])))
+    stem, start = study.settings["pretrained"], study.settings["start_from"]
+    weights = [file_digest(Path(start, "models/model.pt"))] if start else []
+    return study.digest(stem and file_digest(stem_file(stem)), *weights)
+
+
+def load_given_weights(study: Study, network: nn.Module, held_out: list[Facts]) -> set[str]:
+    """Returns the scans that those weights have seen."""
+    seen: set[str] = set()
+    if start := study.settings["start_from"]:
+        load_weights(network, load_tensors(path := Path(start, "models/model.pt")), path)
+        seen.update(read_record(Path(start)).get("seen", ()))
+    if stem := given_stem(study, held_out):
+        load_weights(getattr(network, "stem", network), stem["stem"], stem_file(study.settings["pretrained"]))
+        seen.update(stem["seen"])
+    return seen
 
 
 def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
@@ -60,11 +74,11 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
     fitting = Training(parser, hardware, folder)
     network = fitting.network
     inferer = checked_inferer(network, plan, hardware, settings["stretch"])
+    if settings["start_from"]:
+        inferer = stored_settings(Path(settings["start_from"]))["inferer"]
     inference = {"network_def": spelled_out(parser, "network_def"), "inferer": inferer}
     build(parser, "augmentation"), build(parser, "pose")
-    if stem := given_stem(study, held_out):
-        load_weights(getattr(network, "stem", network), stem["stem"], stem_file(settings["pretrained"]))
-    seen = {each.image_digest for each in available} | set(stem["seen"] if stem else ())
+    seen = {each.image_digest for each in available} | load_given_weights(study, network, held_out)
     if pretrains(settings):
         seen |= {each.image_digest for each in pretraining_scans(study, fold)}
     folder.claim(inputs_digest(study), seen=sorted(seen))
@@ -72,7 +86,7 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
         logger.info("%s is already finished.", folder.path)
         return
     if held_out:
-        write_json(folder.path / "folds.json", study.folds)
+        team.once(write_json)(folder.path / "folds.json", study.folds)
     if pretrains(settings):
         pretraining = RunFolder(folder.path / "pretraining", "pretrain", settings)
         with pretraining.locked():
@@ -87,7 +101,7 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
         "split": "fixed" if settings["held_out"] else settings["split"],
         "fold": fold,
         "patch": " × ".join(map(str, plan.patch_size)),
-        "hardware": str(hardware),
+        "hardware": str(hardware) + (f", in each of {team.size()} processes" if team.size() > 1 else ""),
     }
     logger.info(", ".join(f"{name}: {value}" for name, value in about.items()))
     patches = make_patches(parser, training, plan, hardware, folder.spill)
@@ -100,7 +114,7 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
     validate = partial(validation_dice, [each.case for each in validation], segmenter) if validation else None
     progress = fitting.fit(batches, validate)
     write_bundle(folder.path, settings, inference, plan, network)
-    write_json(folder.path / "history.json", progress.history)
+    team.once(write_json)(folder.path / "history.json", progress.history)
     score_cases([each.case for each in held_out], segmenter, folder.path)
     results = Results()
     add_fold(results, held_out, fold, folder.path)
@@ -109,6 +123,7 @@ def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
     logger.info("%s took %.0f s.", folder.path, time.monotonic() - started)
 
 
+@team.once
 def add_fold(results: Results, held_out: list[Facts], fold: int | str, folder: Path) -> None:
     gather(results, [each.case for each in held_out], folder)
     seen = set(read_record(folder)["seen"])
@@ -140,8 +155,9 @@ def cross_validate(given: Settings, config_folder: Path) -> None:
         return RunFolder(top.path / f"fold_{fold}", "train", settings | {"fold": fold})
 
     def run_fold(study: Study, fold: int) -> None:
+        study.settings = settings | {"fold": fold}
         with (folder := fold_folder(fold)).locked():
-            train_fold(replace(study, settings=settings | {"fold": fold}), hardware, folder)
+            train_fold(study, hardware, folder)
 
     if settings["fold"] != "all":
         run_fold(check(), settings["fold"])
@@ -156,13 +172,14 @@ def cross_validate(given: Settings, config_folder: Path) -> None:
         for fold in folds:
             run_fold(study, fold)
             if fold == 0:
-                top.claim(inputs_digest(study), seen=read_record(top.path / "fold_0")["seen"])
+                top.claim(inputs_digest(study), seen=team.once(read_record)(top.path / "fold_0")["seen"])
             add_fold(results, study.split(fold)[1], fold, top.path / f"fold_{fold}")
         if not top.is_finished:
             publish_folds(top, study, results, hardware)
     show(top.path)
 
 
+@team.once
 def publish_folds(top: RunFolder, study: Study, results: Results, hardware: Hardware) -> None:
     """The top folder is a bundle too. It holds fold 0's model, and ``--ensemble true`` uses every fold's."""
     first = top.path / "fold_0"

@@ -24,5 +24,17 @@ optimizer:
   weight_decay: 0.01
   fused: true
 
+# What MONAI's tools look for. A training takes the channel counts from its data.
+bundle_root: null
+dataset_dir: null
+device: auto
+in_channels: 1
+out_channels: 3
+train:
+  dataset: {_target_: Dataset, data: []}
+  inferer: {_target_: SimpleInferer}
+  handlers: []
+  trainer: {_target_: SupervisedTrainer, _mode_: callable, max_epochs: 1, train_handlers: "@train::handlers"}
+
 run:
   _target_: capsule_nets.workflows.train
