@@ -26,7 +26,9 @@ lint: .venv/.test
 
 benchmark: .venv/.run
 	$(BIN)/python benchmarks/routing.py --device cpu
-	$(BIN)/python benchmarks/networks.py --device cpu --routing kernel definition
+	$(BIN)/python benchmarks/networks.py --device cpu --routing kernel definition compiled
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/latency.py
 
 gpu-benchmark: .venv/.run
 	$(BIN)/python benchmarks/routing.py --device cuda --compiled

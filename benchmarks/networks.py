@@ -14,15 +14,40 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import capsule_nets
+from capsule_nets.convolution import Conv3d
 from capsule_nets.nets.reference import AUTHORS
 from capsule_nets.routing import reference
 from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
+
+REPEATS = 5
 
 
 def from_config(bundle: str, config: str, channels: int) -> nn.Module:
     path = files("capsule_bundles") / bundle / "configs" / f"{config}.yaml"
     entry = {"network_def": ConfigParser.load_config_file(str(path))["network_def"]}
     return ConfigParser(entry | {"in_channels": channels, "out_channels": 3}).get_parsed_content("network_def")
+
+
+class PlainLayer(nn.Module):
+    """A convolution, batch normalisation and ReLU, between the channels of a capsule layer."""
+
+    def __init__(self, child_types: int, layer: capsule_nets.ConvCapsule) -> None:
+        super().__init__()
+        conv, self.parents = layer.conv, layer.bias.shape
+        inputs, outputs = child_types * conv.in_channels, conv.out_channels
+        plain = Conv3d(inputs, outputs, conv.kernel_size, conv.stride, conv.padding, bias=False)
+        self.block = nn.Sequential(plain, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
+
+    def forward(self, children: torch.Tensor) -> torch.Tensor:
+        return self.block(children.flatten(1, 2)).unflatten(1, self.parents)
+
+
+def plain_ucaps() -> nn.Module:
+    network = capsule_nets.UCaps3D(1, 3)
+    layers = [network.primary, *network.encoder]
+    network.primary, *encoder = map(PlainLayer, [1, *(len(layer.bias) for layer in layers)], layers)
+    network.encoder = nn.ModuleList(encoder)
+    return network.to(memory_format=torch.channels_last_3d)
 
 
 def cases(device: torch.device) -> dict[str, tuple[Callable[[], nn.Module], list[tuple[int, ...]]]]:
@@ -35,6 +60,7 @@ def cases(device: torch.device) -> dict[str, tuple[Callable[[], nn.Module], list
         "published 2D-SegCaps": (partial(from_config, "segcaps_2d", "paper", 1), [slices]),
         "published EM-SegCaps": (partial(from_config, "segcaps_2d", "em_paper", 1), [(8, 1, 64, 64)]),
         "compact 3D-UCaps": (partial(capsule_nets.UCaps3D, 1, 3), [patch_pair]),
+        "compact 3D-UCaps with plain convolutions": (plain_ucaps, [patch_pair]),
         "BasicUNet": (partial(from_config, "unet_3d", "train", 1), [patch_pair]),
     }
 
@@ -45,7 +71,7 @@ def measure(network: nn.Module, shape: tuple[int, ...], hardware: Hardware) -> t
     image = torch.randn(shape, device=device)
     label = (torch.rand(shape[0], 1, *shape[2:], device=device) < 0.06).long()
     inputs = (image,) if isinstance(network, BasicUNet) else (image, label)
-    loss, optimizer = capsule_nets.CapsuleLoss(), torch.optim.Adam(network.to(device).parameters(), fused=True)
+    loss, optimizer = capsule_nets.CapsuleLoss(), torch.optim.Adam(hardware.place(network).parameters(), fused=True)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -61,14 +87,14 @@ def measure(network: nn.Module, shape: tuple[int, ...], hardware: Hardware) -> t
     if device.type == "cuda":
         step()
         torch.cuda.reset_peak_memory_stats()
-    training = median_seconds(step, device, 3, 1)
+    training = median_seconds(step, device, REPEATS, 2)
     memory = f"{torch.cuda.max_memory_allocated() / 1e9:.2f}" if device.type == "cuda" else "-"
     network.eval()
-    return training, median_seconds(infer, device, 3, 1), memory
+    return training, median_seconds(infer, device, REPEATS, 2), memory
 
 
 def forward_flops(network: nn.Module, shape: tuple[int, ...]) -> int:
-    """Of the convolutions and matrix products; routing's arithmetic is not counted."""
+    """Of the convolutions, done directly, and the matrix products; routing's arithmetic is not counted."""
     with FlopCounterMode(display=False) as counter:
         network.to("meta")(torch.empty(shape, device="meta"))
     return counter.get_total_flops()

@@ -46,8 +46,9 @@ def convolve(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
         result = spectral.SpectralConvolution.apply(features, conv.weight, conv.dilation[0])
         return result if conv.bias is None else result.add_(conv.bias.view(-1, *[1] * (result.ndim - 2)))
     if len(features) == 1 and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu"):
+        padding = list(map(int, conv.padding))
         # For one small scan, torch would choose a form that is several times slower.
-        return torch.mkldnn_convolution(features, conv.weight, conv.bias, conv.padding, conv.stride, conv.dilation, 1)
+        return torch.mkldnn_convolution(features, conv.weight, conv.bias, padding, conv.stride, conv.dilation, 1)
     return standard(features)
 
 

@@ -79,7 +79,7 @@ class Tiling:
     def __init__(self, features: Tensor, weight: Tensor, dilation: int) -> None:
         self.batch, _, *self.grid = features.shape
         self.dilation, self.reach, dims = dilation, weight.shape[-1] // 2, len(self.grid)
-        longest = 16 if features[:, 0].numel() >= 2 * FEWEST_TILES * 16**dims else 8
+        longest = 16 if self.reach > 1 and features[:, 0].numel() >= 2 * FEWEST_TILES * 16**dims else 8
         self.counts = [math.ceil(size / dilation / longest) for size in self.grid]
         self.sizes = [math.ceil(size / dilation / count) for size, count in zip(self.grid, self.counts)]
         # A lone tile needs no margin: zeros follow it, and in a circle they also precede it.
@@ -95,7 +95,9 @@ class Tiling:
         axes = [(size + 2 * margin, step * self.dilation) for size, step in zip(self.sizes, steps)]
         axes += [(n, step * self.dilation * size) for n, size, step in zip(self.counts, self.sizes, steps)]
         axes += [(self.batch, item), *((self.dilation, step) for step in steps), (padded.shape[-1], channel)]
-        return padded.as_strided(*zip(*axes)).split(self.rows_at_once, len(steps))
+        return padded.as_strided([size for size, _ in axes], [step for _, step in axes]).split(
+            self.rows_at_once, len(steps)
+        )
 
     def spectra(self, features: Tensor, margin: int) -> Iterator[Tensor]:
         before = margin * self.dilation

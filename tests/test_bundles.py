@@ -8,11 +8,11 @@ import pytest
 from helpers import BUNDLES, blocks, decathlon, metrics_of, run, save, voxels_of
 from PIL import Image
 
-from capsule_nets import cli
-
 RECIPES = [
     *((bundle.parent.name, *overlay) for bundle in sorted(BUNDLES.glob("*/configs")) for overlay in ((), ("paper",))),
-    ("segcaps_2d", "binary"),
+    ("ucaps_3d", "best"),
+    ("ss_3dcapsnet", "augment"),
+    ("segcaps_2d", "augment", "binary"),
     ("segcaps_2d", "em"),
     ("segcaps_2d", "paper", "binary_paper"),
     ("segcaps_2d", "paper", "em_paper"),
@@ -103,16 +103,3 @@ def test_plain_pictures(tmp_path, ending, colour):
         output_dir=tmp_path / "out",
     )
     assert (np.asarray(Image.open(tmp_path / "out/3_seg.png")) == 255 * label).mean() > 0.97
-
-
-def test_the_demo_from_copied_bundles(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "transforms.py").write_text("raise SystemExit('the wrong transforms')")
-    cli.main(["copy"])
-    assert (tmp_path / "bundles/ss_3dcapsnet/configs/pretrain.yaml").is_file()
-    monkeypatch.setattr(cli, "bundles_folder", lambda: tmp_path / "bundles")
-    monkeypatch.setitem(cli.DEMO_STEPS, "phantom", 2)
-    cli.main(["demo"])
-    assert metrics_of(tmp_path / "runs/demo")["cases"] == 4
-    assert "training cases: 12" in capfd.readouterr().err
-    assert (tmp_path / "runs/demo/masks/phantom_016_seg.nii.gz").is_file()

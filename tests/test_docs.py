@@ -1,12 +1,18 @@
-"""The manual's Python and YAML work as printed."""
+"""The manual's commands, Python and YAML work as printed."""
 
+import os
 import re
+import shlex
+import shutil
 import textwrap
+from pathlib import Path
 
+import fire
+import monai.bundle
 import yaml
-from helpers import ROOT, blocks, metrics_of, run, save
+from helpers import BUNDLES, ROOT, blocks, decathlon, metrics_of, run, save
 
-from capsule_nets.workflows.config import defaults
+from capsule_nets.workflows.config import DEFAULTS, defaults
 
 
 def examples(page, language):
@@ -41,6 +47,50 @@ def test_the_overlays_of_the_manual(tmp_path):
 
 
 def test_the_documented_options_exist():
-    named = set(re.findall(r"`--(\w+)", (ROOT / "docs/options.md").read_text("utf-8")))
-    assert len(named) > 20
-    assert named - {"config_file"} <= defaults("common", "data", "training", "inference", "evaluation").keys()
+    pages = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("options.md", "robustness.md"))
+    named = set(re.findall(r"`--(\w+)", pages))
+    assert len(named) > 40
+    assert named - {"config_file"} <= defaults(*DEFAULTS).keys()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def shortened(arguments):
+    """As printed, but for two steps on small patches, and under one rotation and one artifact."""
+    configs = arguments[arguments.index("--config_file") + 1] if "--config_file" in arguments else ""
+    if re.search(r"(train|cross_validate)\.", configs):
+        return [*arguments, "--max_steps", "2", "--patch_size", "[32,16,16]"]
+    if "robustness" in configs:
+        return [*arguments, "--angles", "[45]", "--axes", "[z]", "--artifacts", "[spike]", "--severities", "[1]"]
+    return arguments
+
+
+def test_the_bundle_commands_of_the_manual(tmp_path, monkeypatch):
+    """test_install.py, test_label.py and test_team.py run the commands of the other programs."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(BUNDLES, "bundles")
+    for folder in ("data/Task04_Hippocampus", "my_data"):
+        save(decathlon(tmp_path / folder) / "imagesTs/new.nii.gz", blocks(50)[0])
+    save(tmp_path / "scan.nii.gz", blocks(50)[0])
+    ran = 0
+    for page in ("../README.md", "data.md", "runs.md", "robustness.md", "monai.md", "scaling.md", "results.md"):
+        for block in examples(page, "bash"):
+            os.chdir(tmp_path)
+            for line in block.replace("\\\n", "").replace("BUNDLE", "ucaps_3d").splitlines():
+                words = shlex.split(line, comments=True)
+                if words[:1] == ["cd"]:
+                    os.chdir(words[1])
+                elif words[:3] == ["python", "-m", "monai.bundle"]:
+                    fire.Fire(monai.bundle, shortened(words[3:]))
+                    if "--output_dir" in words:
+                        assert any(Path(words[words.index("--output_dir") + 1]).iterdir()), line
+                    ran += 1
+    assert ran >= 15

@@ -78,7 +78,7 @@ def test_bad_files_are_listed_after_the_good_ones_are_done(trained, clean_mask, 
 def test_no_input_and_no_model_are_errors(trained, tmp_path):
     assert "holds no scans" in predict(trained, tmp_path, tmp_path / "out", refusal)
     assert "does not exist" in predict(trained, tmp_path / "a.nii", tmp_path / "out", refusal)
-    assert "holds no trained model" in refusal("ucaps_3d", "inference", dataset_dir=tmp_path)
+    assert "holds no trained model" in refusal("ucaps_3d", "inference", bundle_root=tmp_path, dataset_dir=tmp_path)
     assert "has no folds" in predict(trained, tmp_path, tmp_path / "out", refusal, ensemble="true")
 
 

@@ -91,7 +91,7 @@ def test_a_2d_model_of_two_channels_in_a_file_each(tmp_path):
             save(tmp_path / f"data/images/case{k}_000{channel}.nii.gz", voxels)
         save(tmp_path / f"data/labels/case{k}.nii.gz", 100 * label)
     model, studies = tmp_path / "flat", tmp_path / "data/images"
-    run("segcaps_2d", "train", dataset_dir=tmp_path / "data", output_dir=model, fold="all", max_steps=30)
+    run("segcaps_2d", "train", dataset_dir=tmp_path / "data", output_dir=model, held_out=["case2"], max_steps=30)
     expected = Segmenter.load(model)(*sorted(studies.glob("case1_*")))
     with server(model, studies) as client:
         assert np.array_equal(voxels_of(client.infer("flat", "case1_0001", {})[0]), expected) and expected.max() == 200
@@ -101,6 +101,11 @@ def test_a_2d_model_of_two_channels_in_a_file_each(tmp_path):
             f"{client.get_server_url()}/train/flat?run_sync=true", json={"max_epochs": 1}, timeout=200
         )
         assert answer.json() == {"version": "version_1", "from": "original", "judged_on": [], "served": False}
+        client.save_label("case2_0000", str(tmp_path / "data/labels/case2.nii.gz"))
+        answer = requests.post(
+            f"{client.get_server_url()}/train/flat?run_sync=true", json={"max_steps": 1}, timeout=200
+        )
+        assert answer.json()["judged_on"] == ["case2_0000"]
 
 
 def test_a_worse_version_is_kept_but_not_served(trained, tmp_path):

@@ -88,9 +88,11 @@ def set_aside(facts: Sequence[Facts], pattern: str | None, share: float = 0.1) -
 
 def few_of(facts: Sequence[Facts], count: int, seed: int, pattern: str | None) -> list[Facts]:
     """``count`` cases, of as many people as can be; or all for 0. A smaller draw is part of a larger one."""
+    if not count:
+        return list(facts)
     if count > len(facts):
         raise InputError(f"--labelled_cases is {count}, but there are {len(facts)} training cases. Lower it.")
     rng, persons = np.random.default_rng([seed, 3]), people(facts, pattern)
     shuffled = [[persons[k][j] for j in rng.permutation(len(persons[k]))] for k in rng.permutation(len(persons))]
-    names = set([each.case.name for turn in zip_longest(*shuffled) for each in turn if each][: count or None])
+    names = set([each.case.name for turn in zip_longest(*shuffled) for each in turn if each][:count])
     return [each for each in facts if each.case.name in names]

@@ -121,7 +121,8 @@ class Patches:
         if case.points and rng.random() < self.foreground_share:
             point = case.points[rng.integers(len(case.points))][rng.integers(POINTS_PER_CLASS)]
             lowest, highest = np.maximum(lowest, point - size + 1), np.minimum(highest, point)
-        return rng.integers(lowest, highest + 1)
+        corner = rng.integers(lowest, highest + 1)
+        return self.pose.move(rng, corner, size, shape) if self.pose else corner
 
     def cut(self, volume: Tensor, corner: np.ndarray, slices: int, matrix: np.ndarray | None, mode: str) -> Tensor:
         """``[channels, R, A, S]``, with ``slices`` along a 2D network's slice axis."""

@@ -12,20 +12,28 @@ from torch.nn.functional import grid_sample
 
 @dataclass(frozen=True, kw_only=True)
 class RandomPose:
-    """Turns and scales a ``share`` of the patches.
+    """Turns and scales a ``share`` of the patches, and shifts all of them.
 
     Args:
         degrees: the most about one axis, chosen at random. The other two get up to a fifth of it.
         zoom: the most by which a patch grows or shrinks, as a fraction.
+        shift: the most along each axis, as a fraction of the patch, also beyond the scan. Where patches are as large
+            as the scans, a network otherwise learns to tell classes by their distance from the patch's edge.
     """
 
     share: float = 0.5
     degrees: float = 50.0
     zoom: float = 0.1
+    shift: float = 0.2
 
     def __post_init__(self) -> None:
-        if not (0 <= self.share <= 1 and 0 <= self.degrees <= 180 and 0 <= self.zoom < 1):
-            raise ValueError("share must be from 0 to 1, degrees from 0 to 180, and zoom from 0 to below 1")
+        if not (0 <= self.share <= 1 and 0 <= self.degrees <= 180 and 0 <= self.zoom <= 0.5 and 0 <= self.shift <= 0.5):
+            raise ValueError("share must be from 0 to 1, degrees from 0 to 180, and zoom and shift from 0 to 0.5")
+
+    def move(self, rng: np.random.Generator, corner: np.ndarray, size: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """The patch always keeps some of the scan."""
+        reach = (self.shift * size * (shape > 1)).astype(int)
+        return np.clip(corner + rng.integers(-reach, reach + 1), 1 - size, shape - 1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], spacing: Sequence[float]) -> np.ndarray | None:
         """A matrix from steps in the patch to steps in the scan, or None for an upright patch."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from capsule_nets.workflows.run_folder import read_record
 from capsule_nets.workflows.scoring import validation_dice
 from capsule_nets.workflows.segmenter import Segmenter, stored_settings
 from capsule_nets.workflows.study import file_digest
+from capsule_transforms.datasets import find_data_set
 from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.files import read_json, write_atomically, write_json
 from capsule_transforms.folds import people
-from capsule_transforms.inputs import Case
+from capsule_transforms.inputs import Case, Layout
 from capsule_transforms.labels import read_classes, read_label
 from capsule_transforms.masks import nifti_bytes
 from capsule_transforms.plan import Plan
@@ -27,8 +28,8 @@ from capsule_transforms.survey import Facts, read_image, survey
 ORIGINAL = "original"
 JUDGING_SHARE = 0.2
 # Whatever in a stored recipe is about its own data set, or about a long training.
-FINE_TUNING = {"subject_pattern": None, "labelled_cases": 0, "val_interval": 0, "early_stop": 0}
-FINE_TUNING |= {"lr_scheduler": "@one_cycle", "channel_suffixes": [], "label_suffix": None}  # type: ignore[dict-item]
+FINE_TUNING: dict[str, Any] = {"subject_pattern": None, "labelled_cases": 0, "val_interval": 0, "early_stop": 0}
+FINE_TUNING |= {"lr_scheduler": "@one_cycle", "channel_suffixes": [], "label_suffix": None}
 
 
 def label_values(path: Path, scan: Scan, plan: Plan, segments: Sequence[Mapping]) -> np.ndarray:
@@ -85,17 +86,18 @@ class Versions:
         return self.original if name == ORIGINAL else self.folder / name
 
     def stage(self, submitted: Mapping[Case, Sequence[Mapping]], folder: Path) -> list[Facts]:
-        """Copies of the labels, so that one submitted meanwhile changes nothing."""
-        cases, problems = [], Problems()
+        """As a data set, with copies of the labels, so that one submitted meanwhile changes nothing."""
+        training: list[dict] = []
+        problems = Problems()
         for case, segments in submitted.items():
             with problems.collected():
-                scan, path = read_image(case, len(self.plan.channels)), folder / f"{case.name}.nii.gz"
+                scan, label = read_image(case, len(self.plan.channels)), f"labels/{len(training)}.nii.gz"
                 assert case.label
-                write_atomically(path, nifti_bytes(label_values(case.label, scan, self.plan, segments), scan))
-                cases.append(replace(case, label=path))
-        facts = survey(cases, len(self.plan.channels), problems)
+                write_atomically(folder / label, nifti_bytes(label_values(case.label, scan, self.plan, segments), scan))
+                training.append({"image": [str(path.absolute()) for path in case.images], "label": label})
         problems.raise_if_any("Nothing was trained.")
-        return facts
+        write_json(folder / "dataset.json", {"training": training})
+        return survey(find_data_set(folder, Layout()).labelled, len(self.plan.channels), problems)
 
     def fine_tune(self, submitted: Mapping[Case, Sequence[Mapping]], **recipe: Any) -> dict:
         """Train a new version from the served one. It is served only if it is better on people new to both."""
@@ -106,10 +108,8 @@ class Versions:
             ledger = self.ledger()
             name = next(f"version_{k}" for k in range(1, 10**6) if not (self.folder / f"version_{k}").exists())
             start, run = self.path(ledger["served"]), self.folder / name
-            facts = self.stage(submitted, run / "labels")
+            facts = self.stage(submitted, run)
             held_out = judges(facts, set(read_record(start).get("seen", ())))
-            training = [{"image": list(map(str, each.case.images)), "label": str(each.case.label)} for each in facts]
-            write_json(run / "dataset.json", {"training": training})
             overrides = FINE_TUNING | recipe | {"device": self.device, "fold": 0 if held_out else "all"}
             overrides |= {"start_from": str(start), "dataset_dir": str(run), "output_dir": str(run)}
             overrides["held_out"] = [case.name for case in held_out]

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
-from statistics import fmean
+from statistics import fmean, stdev
 
-from scipy import stats
+from scipy.special import stdtrit
 
 from capsule_transforms.corruptions import Condition
 
@@ -26,7 +26,7 @@ def paired_difference(first: Mapping[str, float], second: Mapping[str, float], s
     values = list(by_subject.values())
     found = {"subjects": len(values), "difference": fmean(values) if values else None, "low": None, "high": None}
     if len(values) > 1:
-        reach = float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+        reach = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
         found |= {"low": fmean(values) - reach, "high": fmean(values) + reach}
     return found
 

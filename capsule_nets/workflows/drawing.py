@@ -23,10 +23,14 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def embedded(figure: Any) -> str:
+def png_of(figure: Any) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return buffer.getvalue()
+
+
+def embedded(figure: Any) -> str:
+    return "data:image/png;base64," + base64.b64encode(png_of(figure)).decode()
 
 
 def legend_of(foreground_names: Iterable[str]) -> list[tuple[str, str]]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from capsule_nets.workflows.comparison import Measured
-from capsule_nets.workflows.drawing import RUN_COLOURS, Plane, embedded, legend_of, new_figure
+from capsule_nets.workflows.drawing import RUN_COLOURS, Plane, embedded, legend_of, new_figure, png_of
 from capsule_nets.workflows.pages import aligned, write_csv, write_page
 from capsule_nets.workflows.sensitivity import MEASURES
 from capsule_transforms.corruptions import ARTIFACTS, Condition
-from capsule_transforms.files import read_json
+from capsule_transforms.files import read_json, write_atomically
 from capsule_transforms.plan import Plan
 from capsule_transforms.scans import Scan
 
@@ -119,12 +119,15 @@ def write_files(
         for kind, values in kinds.items()
     )
     write_csv(folder / "sensitivity.csv", ("run", "kind", "case", *MEASURES), changes)
+    curves = draw_curves(summary) if len(summary["scores"]) > len(summary["runs"]) else None
+    if curves:
+        write_atomically(folder / "curves.png", png_of(curves))
     write_page(
         folder / "report.html",
         "robustness.html",
         summary=summary,
         tables=tables(summary),
-        curves=embedded(draw_curves(summary)) if len(summary["scores"]) > len(summary["runs"]) else None,
+        curves=curves and embedded(curves),
         legend=legend_of(list(plan.labels.values())[1:]),
         examples=[(title(each.kind, each.level), draw_example(each, example)) for each, example in examples],
     )

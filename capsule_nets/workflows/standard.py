@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,9 +82,9 @@ class MaskSaver(OfBundle):
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self.save)
 
-    def save(self, engine: Engine) -> None:
+    def save(self, engine: Any) -> None:
         masks = MaskFolder(Path(self.output_dir), self.plan.analyze_suffix)
-        for given, output in zip(engine.state.batch, engine.state.output):  # type: ignore[arg-type]
+        for given, output in zip(engine.state.batch, engine.state.output):
             files = given["image_files"]
             name = given.get("name") or self.cases(Path(files[0]))[0].name
             masks.save(name, self.read(files), self.plan.values[output["pred"][0].numpy()])

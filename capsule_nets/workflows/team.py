@@ -13,7 +13,8 @@ from torch import distributed
 
 from capsule_transforms.errors import InputError
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 LONGEST_WAIT = timedelta(hours=2)  # The others wait while the first downloads a data set or draws a report.
 IS_ALONE = ContextVar("is_alone", default=False)
 

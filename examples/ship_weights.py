@@ -1,4 +1,4 @@
-"""Put a finished run's model into a bundle: python tools/ship_weights.py runs/a/fold_0 bundles/ucaps_3d"""
+"""Put a finished run's model into a bundle: python examples/ship_weights.py runs/a/fold_0 bundles/ucaps_3d"""
 
 import argparse
 import shutil
