@@ -88,11 +88,13 @@ def dicom(folder, voxels, prefix="IM"):
         data.ImagePositionPatient = list((AFFINE @ [0, 0, k, 1])[:3] * [-1, -1, 1])
         data.ImageOrientationPatient, data.PixelSpacing = [-1, 0, 0, 0, -1, 0], [AFFINE[1, 1], AFFINE[0, 0]]
         data.RescaleSlope, data.RescaleIntercept, data.SliceThickness = slope, -100, 9
-        data.set_pixel_data(
-            ((voxels[:, :, k].T + 100) / slope).astype(np.uint16), "MONOCHROME2", 16, generate_instance_uid=False
-        )
+        data.PixelData = ((voxels[:, :, k].T + 100) / slope).astype("<u2").tobytes()
+        data.Columns, data.Rows = voxels.shape[:2]
+        data.BitsAllocated, data.BitsStored, data.HighBit, data.PixelRepresentation = 16, 16, 15, 0
+        data.SamplesPerPixel, data.PhotometricInterpretation = 1, "MONOCHROME2"
+        data.file_meta, data.is_little_endian, data.is_implicit_VR = pydicom.dataset.FileMetaDataset(), True, False
         data.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
-        data.save_as(series / f"{prefix}{k * 5 % voxels.shape[2]}", enforce_file_format=True)
+        data.save_as(series / f"{prefix}{k * 5 % voxels.shape[2]}", write_like_original=False)
     return series
 
 

@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import cdist
 
 from capsule_nets.workflows.metrics import Score, percentile_95, score_case, summarise
-from capsule_nets.workflows.report import write_csv
+from capsule_nets.workflows.pages import write_csv
 
 NAMES = ["background", "a", "b"]
 
@@ -55,7 +55,8 @@ def test_the_summary_is_a_mean_over_cases_then_classes():
 
 
 def test_names_stay_text_in_csv(tmp_path):
-    write_csv(tmp_path / "m.csv", [Score("=1+1", '@a,"b"\né', 0.5, math.nan, 1, 2), Score("007", "b", 1, 1, 1, 0)], {})
+    scores = [Score("=1+1", '@a,"b"\né', 0.5, math.nan, 1, 2), Score("007", "b", 1, 1, 1, 0)]
+    write_csv(tmp_path / "m.csv", Score._fields, scores)
     with (tmp_path / "m.csv").open(newline="", encoding="utf-8") as file:
         _, first, second = csv.reader(file, quoting=csv.QUOTE_NONNUMERIC)
     assert first[:6] == ["'=1+1", '\'@a,"b"\né', 0.5, "", 1, 2]

@@ -85,7 +85,7 @@ def test_a_run_copied_alone_is_a_bundle(trained, data, tmp_path):
         assert isinstance(network, UCaps3D)
         assert all(torch.equal(tensor, weights[name]) for name, tensor in network.state_dict().items())
     assert read(tmp_path / "copy/configs/inference.json")["network_def"]["agreement"] == "cosine"
-    assert read(tmp_path / "copy/run.json")["format_version"] == 1
+    assert read(tmp_path / "copy/run.json")["format_version"] == 2
     run(
         tmp_path / "copy",
         tmp_path / "copy/configs/train.yaml",

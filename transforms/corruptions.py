@@ -61,21 +61,33 @@ def shading(scan: Scan, severity: float, rng: Random) -> np.ndarray:
 ARTIFACTS = {each.__name__: each for each in (gibbs, motion, ghosting, spike, shading)}
 
 
+def filled(scan: Scan) -> Scan:
+    """A copy in float32, with each channel's mean in place of its missing voxels."""
+    voxels = np.array(scan.voxels, np.float32, order="C")
+    for channel in voxels:
+        if (missing := ~np.isfinite(channel)).any():
+            channel[missing] = channel[~missing].mean()
+    return replace(scan, voxels=voxels)
+
+
 def rotate(scan: Scan, classes: np.ndarray, degrees: np.ndarray) -> tuple[Scan, np.ndarray]:
-    """Turn the anatomy about its centre, in millimetres. The canvas grows to hold it, and fills with air."""
+    """Turn the anatomy about its centre, in millimetres. The canvas grows to hold it.
+
+    Its corners are missing (NaN), so normalising leaves them out. Black corners would shift a crop's z-scores so far
+    that the study would measure that, and not the rotation.
+    """
     shape, spacing = np.array(scan.shape), scan.spacing
     turn = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix() * spacing / spacing[:, None]
     size = np.maximum(np.round(np.abs(turn) @ shape), 1).astype(int)
-    air = np.minimum(scan.voxels.min((1, 2, 3), keepdims=True), 0)
-    # The edge is repeated, so that the outermost voxels are not mixed with air.
-    padded = np.pad(scan.voxels - air, [(0, 0), (1, 1), (1, 1), (1, 1)], "edge")
+    # The edge is repeated, so that the outermost voxels are not darkened.
+    padded = np.pad(scan.voxels, [(0, 0), (1, 1), (1, 1), (1, 1)], "edge")
 
     def sample(volume: np.ndarray, mode: str) -> np.ndarray:
         centre, cpu = (np.array(volume.shape[1:]) - 1) / 2, torch.device("cpu")
         return cut_obliquely(torch.from_numpy(volume), centre, size.tolist(), np.linalg.inv(turn), mode, cpu).numpy()
 
     marks = sample(classes[None] + np.int16(1), "nearest")  # 0 is outside the scan.
-    voxels = np.where(marks > 0, sample(padded, "bilinear"), 0) + air
+    voxels = np.where(marks > 0, sample(padded, "bilinear"), np.nan)
     affine = scan.affine @ from_matvec(np.eye(3), (shape - size) / 2)
     return Scan(scan.path, voxels, affine), np.maximum(marks[0] - 1, 0).astype(np.uint8)
 
@@ -95,11 +107,7 @@ class Condition:
         """What is drawn depends on the seed, the case's name and the kind, but not on the level."""
         if self.kind == "clean":
             return scan, classes
-        voxels = np.array(scan.voxels, np.float32, order="C")
-        for channel in voxels:  # One missing voxel would spread over all of k-space.
-            if (missing := ~np.isfinite(channel)).any():
-                channel[missing] = channel[~missing].mean()
-        scan = replace(scan, voxels=voxels)
+        scan = filled(scan)  # One missing voxel would spread over all of k-space.
         if self.kind not in ARTIFACTS:
             return rotate(scan, classes, self.level * np.array(ROTATIONS[self.kind.removeprefix("rotation_")]))
         rng = np.random.default_rng([seed, *(zlib.crc32(ascii(text).encode()) for text in (case, self.kind))])

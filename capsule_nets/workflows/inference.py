@@ -60,7 +60,9 @@ def load_runs(given: Settings, config_folder: Path, *sections: str) -> tuple[Set
 @team.once
 def predict(given: Settings, config_folder: Path) -> None:
     """Write a mask for each scan. A bad file does not stop the others, but is listed, and the exit status is 1."""
-    settings, _, segmenter = load_runs(given, config_folder)
+    settings, runs, segmenter = load_runs(given, config_folder)
+    if any(read_record(run).get("command") == "ship_weights" for run in runs):
+        logger.info("These are the bundle's pretrained weights; its docs/README.md says which scans they suit.")
     masks = MaskFolder(Path(settings["output_dir"] or "masks"), segmenter.plan.analyze_suffix)
     problems, done = Problems(), 0
     layout = input_layout(settings, segmenter.plan)

@@ -20,7 +20,7 @@ from capsule_nets.workflows.run_folder import RunFolder, folds_of, read_record
 from capsule_nets.workflows.segmenter import Model, Segmenter
 from capsule_nets.workflows.sensitivity import sensitivity
 from capsule_nets.workflows.study import digest_of, file_digest, input_layout, open_data_set
-from capsule_transforms.corruptions import ARTIFACTS, ROTATIONS, Condition
+from capsule_transforms.corruptions import ARTIFACTS, ROTATIONS, Condition, filled
 from capsule_transforms.errors import InputError
 from capsule_transforms.files import read_json, write_json
 from capsule_transforms.folds import people, subject_of
@@ -114,7 +114,7 @@ class Trial:
                 scores = score_case(self.name, truth, mask, scan.affine, list(plan.labels.values()), distances=False)
                 dice[condition.name][run] = {each.label: each.dice for each in scores if not np.isnan(each.dice)}
             if scans:
-                stored = scan.turned(own_axes(self.scan))
+                stored = filled(scan).turned(own_axes(self.scan))
                 if not condition.kind.startswith("rotation"):
                     stored = replace(stored, header=self.scan.header)
                 write_case(scans / condition.name, self.name, stored, plan.values[to_own_axes(truth, self.scan)], plan)

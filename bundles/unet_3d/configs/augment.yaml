@@ -1,5 +1,5 @@
 # Turns, scales and corrupts the training patches. Put it after train.yaml.
-ignore_zeros: true # So that the air around a turned scan looks as it does in training.
+ignore_zeros: true # So that black corners around a resampled scan look as they do in training.
 frozen_norm_share: 0.2
 pose: {_target_: capsule_transforms.RandomPose, share: 0.45, degrees: 55, shift: 0.17}
 augmentation:
