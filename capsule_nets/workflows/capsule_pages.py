@@ -40,7 +40,7 @@ def draw_grid(
 def draw_layer(plane: Plane, lengths: np.ndarray, couplings: np.ndarray) -> str:
     """A column for each parent type: its length, then its coupling to each child type."""
     volumes = np.concatenate([lengths[None], couplings])[: 1 + MOST_SHOWN, :MOST_SHOWN]
-    rows = ["length", *(f"from type {k}" for k in range(len(volumes) - 1))]
+    rows = ["length", *(f"from\ntype {k}" for k in range(len(volumes) - 1))]
     figure = new_figure(1.5 + 1.2 * volumes.shape[1], 0.3 + 0.9 * len(rows))
     draw_grid(figure, plane, volumes, rows, [f"type {k}" for k in range(volumes.shape[1])], vmin=0, vmax=1)
     return embedded(figure)

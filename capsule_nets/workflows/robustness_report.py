@@ -67,7 +67,7 @@ def draw_curves(summary: Mapping) -> Any:
     """Each curve starts at the clean scans."""
     kinds = list(dict.fromkeys(entry["kind"] for entry in summary["scores"]))[1:]
     groups = [group for is_artifact in (0, 1) if (group := [k for k in kinds if (k in ARTIFACTS) == is_artifact])]
-    figure = new_figure(11, 2.7 * len(groups) + 0.3 * math.ceil(len(summary["runs"]) / 4))
+    figure = new_figure(11, 2.7 * len(groups) + 0.3 * math.ceil(len(summary["runs"]) / 5))
     for group, row in zip(groups, figure.subfigures(len(groups), squeeze=False)[:, 0]):
         for kind, axes in zip(group, row.subplots(1, len(group), sharey=True, squeeze=False)[0]):
             for index, run in enumerate(summary["runs"]):
@@ -79,7 +79,7 @@ def draw_curves(summary: Mapping) -> Any:
             axes.set(ylim=(0, 100), ylabel="mean Dice %" if kind == group[0] else None)
             axes.spines[["top", "right"]].set_visible(False)
     names = [run.replace("$", r"\$") for run in summary["runs"]]  # Two dollar signs would start a formula.
-    figure.legend(axes.lines, names, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(axes.lines, names, loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 
