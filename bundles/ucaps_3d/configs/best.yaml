@@ -1,4 +1,4 @@
-# The most accurate and robust recipe, tuned on fold 0 of Hippocampus' paper split. Put it after train.yaml.
+# The longest and most robust recipe, tuned on fold 0 of Hippocampus' paper split. Put it after train.yaml.
 max_steps: 3800
 learning_rate: 0.007
 frozen_norm_share: 0.15
