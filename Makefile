@@ -44,4 +44,5 @@ gpu-benchmark: .venv/.run
 .venv/.test: .venv/.run
 	$(BIN)/pip install -q --no-compile -e ".[test,onnx,mlflow]"
 	$(BIN)/capsule-nets label --install
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c "import monailabel.app, capsule_nets.label.main, torch.distributed.run, pip._internal.cli.main" >/dev/null
 	touch $@

@@ -1,4 +1,4 @@
-"""Every bundle, with every recipe and every data set overlay, on tiny files."""
+"""Every bundle, with its recipes and every data set overlay, on tiny files."""
 
 import json
 
@@ -18,6 +18,8 @@ RECIPES = [
     ("segcaps_2d", "paper", "em_paper"),
 ]
 OVERLAYS = sorted(path.stem for path in BUNDLES.glob("datasets/*.yaml"))
+# The full-size networks are slow, so they meet only the data set that is least like the others.
+PAIRINGS = [(recipe, name) for recipe in RECIPES for name in OVERLAYS if "paper" not in recipe or name == "iseg"]
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +42,7 @@ def folders(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
-@pytest.mark.parametrize("recipe", RECIPES, ids="-".join)
+@pytest.mark.parametrize(("recipe", "overlay"), PAIRINGS, ids=["-".join([*recipe, name]) for recipe, name in PAIRINGS])
 def test_trains_and_predicts(folders, tmp_path, recipe, overlay):
     bundle, *recipe = recipe
     settings = {"max_steps": 1, "batch_size": 2, "patch_size": [32, 16, 16] if bundle == "unet_3d" else [16, 16, 16]}

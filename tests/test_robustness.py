@@ -64,7 +64,7 @@ def test_paired_differences_count_each_person_once():
 
 
 def test_a_voxelwise_model_is_insensitive_to_shifts_and_ours_is_not(trained):
-    segmenter = Segmenter.load(trained)
+    segmenter = Segmenter.load(trained, device="cpu", precision="fp32")
     assert sensitivity(segmenter, SCAN)["shift"]["probability_change"] > 1e-4
     segmenter.models[0].network = torch.nn.Conv3d(1, 3, 1)
     plain = Scan(SCAN.path, np.pad(IMAGE, 2)[None], AFFINE)

@@ -9,7 +9,8 @@ from helpers import ROOT, metrics_of, relative_error, run, voxels_of
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(tmp_path, monkeypatch):
+    monkeypatch.setattr("capsule_nets.workflows.hardware.has_fast_bf16", lambda _: False)  # As when they were made.
     with tarfile.open(ROOT / "tests/stored/format_1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
@@ -30,9 +31,8 @@ def test_a_finished_run_serves_every_command(stored, data):
 
 
 def test_a_stopped_run_ends_as_it_would_have(stored, data):
-    settings = {"network_def::features": [2] * 6, "max_steps": 4, "patch_size": [32, 16, 16], "precision": "auto"}
+    settings = {"network_def::features": [2] * 6, "max_steps": 4, "patch_size": [32, 16, 16]}
     run("unet_3d", "train", dataset_dir=data, output_dir=stored / "stopped", **settings)
     found, expected = (torch.load(stored / name) for name in ("stopped/models/model.pt", "weights_if_unbroken.pt"))
     kernels = [name for name in expected if expected[name].ndim == 5]
-    rounding = 3e-2 if "bf16" in metrics_of(stored / "stopped")["run"]["hardware"] else 1e-3
-    assert max(relative_error(found[name], expected[name]) for name in kernels) < rounding
+    assert max(relative_error(found[name], expected[name]) for name in kernels) < 1e-3

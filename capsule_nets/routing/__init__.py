@@ -1,5 +1,6 @@
 """One routing op for every layer: a fused kernel where there is one, else the definition."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -60,16 +61,21 @@ def packed(votes: Tensor) -> Tensor:
     return votes if votes.transpose(1, 2).is_contiguous() else votes.contiguous()
 
 
-@torch.library.custom_op("capsule_nets::route", mutates_args=())
-def fused_route(votes: Tensor, bias: Tensor, iterations: int, cosine: bool) -> Tensor:
+def operator(name: str, function: Callable) -> Any:
+    """Like ``torch.library.custom_op``, whose first call spends a second on importing the compiler."""
+    torch.library.define(f"capsule_nets::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"capsule_nets::{name}", "default", function)
+    return getattr(torch.ops.capsule_nets, name).default
+
+
+def run_kernel(votes: Tensor, bias: Tensor, iterations: int, cosine: bool) -> Tensor:
     """``[B, positions, children, parents, atoms]`` to ``[B, positions, parents, atoms]``."""
     capsules = empty_capsules(votes)
     kernel_for(votes).forward(packed(votes), bias.contiguous(), capsules, iterations, cosine)
     return capsules
 
 
-@torch.library.custom_op("capsule_nets::route_backward", mutates_args=())
-def fused_route_backward(
+def run_kernel_backward(
     votes: Tensor, bias: Tensor, grad: Tensor, iterations: int, cosine: bool
 ) -> tuple[Tensor, Tensor]:
     return kernel_for(votes).backward(packed(votes), bias.contiguous(), grad.contiguous(), iterations, cosine)
@@ -89,10 +95,16 @@ def keep_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.options = inputs[2:]
 
 
+def refuse_second_derivative(*_: Any) -> None:
+    raise RuntimeError("The routing kernels have no second derivative. Use routing.reference.route.")
+
+
 def gradients(ctx: Any, grad: Tensor) -> tuple:
     return *fused_route_backward(*ctx.saved_tensors, grad, *ctx.options), None, None
 
 
-fused_route.register_fake(empty_capsules)
-fused_route_backward.register_fake(empty_gradients)
-fused_route.register_autograd(gradients, setup_context=keep_inputs)
+fused_route, fused_route_backward = operator("route", run_kernel), operator("route_backward", run_kernel_backward)
+torch.library.register_fake(fused_route, empty_capsules)
+torch.library.register_fake(fused_route_backward, empty_gradients)
+torch.library.register_autograd(fused_route, gradients, setup_context=keep_inputs)
+torch.library.register_autograd(fused_route_backward, refuse_second_derivative)
