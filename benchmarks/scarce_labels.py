@@ -13,7 +13,7 @@ from capsule_transforms.files import read_json
 
 BUNDLES = files("capsule_bundles")
 MODELS = {"unet_3d": "U-Net", "ucaps_3d": "3D-UCaps", "ss_3dcapsnet": "SS-3DCapsNet"}
-SEEDS = {5: (0, 1, 2), 20: (0, 1, 2), 195: (0,)}  # By labelled cases.
+SEEDS = {5: (0, 1, 2), 20: (0, 1, 2)}  # By labelled cases.
 STEPS = 200
 
 
