@@ -110,7 +110,7 @@ class Versions:
             start, run = self.path(ledger["served"]), self.folder / name
             facts = self.stage(submitted, run)
             held_out = judges(facts, set(read_record(start).get("seen", ())))
-            overrides = FINE_TUNING | recipe | {"device": self.device, "fold": 0 if held_out else "all"}
+            overrides: dict[str, Any] = FINE_TUNING | recipe | {"device": self.device, "fold": 0 if held_out else "all"}
             overrides |= {"start_from": str(start), "dataset_dir": str(run), "output_dir": str(run)}
             overrides["held_out"] = [case.name for case in held_out]
             try:
