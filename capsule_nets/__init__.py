@@ -10,6 +10,7 @@ from capsule_nets.nets.segcaps import SegCaps2D, SegCaps3D
 from capsule_nets.nets.ss_capsnet import SS3DCapsNet
 from capsule_nets.nets.ucaps import UCaps3D
 from capsule_nets.routing import length, route, squash
+from capsule_nets.soap import Soap
 
 __version__ = "0.2.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "SS3DCapsNet",
     "SegCaps2D",
     "SegCaps3D",
+    "Soap",
     "Squash",
     "UCaps3D",
     "capsule_maps",
