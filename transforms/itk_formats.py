@@ -79,7 +79,7 @@ def read_dicom(path: Path) -> Scan:
 
 def write_volume(path: Path, voxels: np.ndarray, affine: np.ndarray) -> None:
     """``[X, Y, Z]`` as NRRD or MHA."""
-    image, to_lps = sitk.GetImageFromArray(voxels.T), np.diag([-1, -1, 1, 1]) @ affine
+    image, to_lps = sitk.GetImageFromArray(voxels.T), LPS_TO_RAS @ affine  # Its own inverse.
     spacing = np.linalg.norm(to_lps[:3, :3], axis=0)
     image.SetSpacing(spacing.tolist())
     image.SetDirection((to_lps[:3, :3] / spacing).ravel().tolist())

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -39,6 +40,12 @@ def case_of(versions: Versions, path: str) -> Case:
     return OfBundle(str(versions.original)).cases(Path(path))[0]
 
 
+def cases_by_image(versions: Versions, datastore: Datastore) -> dict[str, Case]:
+    """The scan that each image of the studies belongs to. One that lacks its other channels is left out."""
+    images = {Path(datastore.get_image_uri(image)): image for image in datastore.list_images()}
+    return {images[path]: case for case in OfBundle(str(versions.original)).grouped(images) for path in case.images}
+
+
 class Segment(InferTask):
     def __init__(self, versions: Versions) -> None:
         labels = {name: value for value, name in versions.plan.labels.items() if value}
@@ -57,7 +64,7 @@ class Segment(InferTask):
         version = self.versions.names()[0] if version == "served" else version
         segmenter = segmenter_of(self.versions.path(version), self.versions.device)
         scan = segmenter.read(case_of(self.versions, request["image"]))
-        mask = segmenter.values[segmenter.segment(scan)[0]]
+        mask = segmenter.plan.values[segmenter.segment(scan)[0]]
         ending = request.get("result_extension") or (".png" if is_picture(scan.path) else ".nii.gz")
         if ending not in (".nii.gz", ".nii", ".nrrd", ".mha", *[".png"] * is_picture(scan.path)):
             raise InputError(f"A mask cannot be sent as {ending}. Set result_extension to .nii.gz or .nrrd.")
@@ -88,13 +95,11 @@ class FineTune(TrainTask):
 
     def __call__(self, request: dict, datastore: Datastore) -> dict:
         infos = {image: datastore.get_label_info(image, "final") for image in datastore.get_labeled_images()}
-        latest = {}
+        cases, latest = cases_by_image(self.versions, datastore), {}
         for image in sorted(infos, key=lambda image: infos[image].get("ts", 0)):
-            case, label = (
-                case_of(self.versions, datastore.get_image_uri(image)),
-                datastore.get_label_uri(image, "final"),
-            )
-            latest[case] = Case(case.name, case.images, Path(label)), infos[image].get("label_info") or ()
+            case = cases.get(image) or case_of(self.versions, datastore.get_image_uri(image))  # Says what it lacks.
+            label = Path(datastore.get_label_uri(image, "final"))
+            latest[case] = replace(case, label=label), infos[image].get("label_info") or ()
         recipe = {key: request.get(key, value) for key, value in self.config().items()}
         if "max_epochs" in request and "max_steps" not in request:  # As most MONAI Label apps take it.
             recipe["max_steps"] = int(request["max_epochs"]) * math.ceil(len(latest) / self.recipe["batch_size"])
@@ -112,11 +117,11 @@ class MostUncertain(Strategy):
         self.versions = versions
         self.known: dict[tuple, float] = {}
 
-    def doubt(self, run: Path, path: str) -> float:
+    def doubt(self, run: Path, case: Case) -> float:
         """The voxels expected to be wrong, as a share of those and the predicted foreground. -1 for a bad file."""
         segmenter = segmenter_of(run, self.versions.device)
         try:
-            classes, probability = belief(segmenter, segmenter.read(case_of(self.versions, path)).upright())
+            classes, probability = belief(segmenter, segmenter.read(case).upright())
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return -1.0
@@ -125,17 +130,16 @@ class MostUncertain(Strategy):
 
     def __call__(self, request: dict, datastore: Datastore) -> dict | None:
         run, deadline = self.versions.path(self.versions.names()[0]), time.monotonic() + RANKING_SECONDS
-        paths = {image: datastore.get_image_uri(image) for image in sorted(datastore.get_unlabeled_images())}
-        if len(self.versions.plan.channels) > 1:  # One entry a scan, and none if any of its files has a label.
-            scans = OfBundle(str(self.versions.original)).grouped(map(datastore.get_image_uri, datastore.list_images()))
-            unlabelled = set(map(Path, paths.values()))
-            firsts = {case.images[0] for case in scans if unlabelled.issuperset(case.images)}
-            paths = {image: path for image, path in paths.items() if Path(path) in firsts}
+        cases, unlabelled = cases_by_image(self.versions, datastore), set(datastore.get_unlabeled_images())
+        skipped = {case for image, case in cases.items() if image not in unlabelled}
         doubts: dict[str, float] = {}
-        for image, path in paths.items():
-            key = run, path, Path(path).stat().st_mtime_ns
+        for image, case in cases.items():
+            if case in skipped:
+                continue
+            skipped.add(case)  # Its first channel stands for the others.
+            key = run, case, case.images[0].stat().st_mtime_ns
             if key not in self.known and (not doubts or time.monotonic() < deadline):
-                self.known[key] = self.doubt(run, path)
+                self.known[key] = self.doubt(run, case)
             if self.known.get(key, -1) >= 0:
                 doubts[image] = self.known[key]
 

@@ -71,7 +71,7 @@ def predict(given: Settings, config_folder: Path) -> None:
         with problems.collected():
             scan = segmenter.read(case)
             classes, probabilities = segmenter.segment(scan, settings["probabilities"])
-            masks.save(case.name, scan, segmenter.values[classes], probabilities)
+            masks.save(case.name, scan, segmenter.plan.values[classes], probabilities)
             done += 1
     outcome = f"Wrote {done} mask{'' if done == 1 else 's'} to {masks.folder}."
     problems.raise_if_any(outcome)

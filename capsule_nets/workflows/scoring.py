@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from capsule_transforms.inputs import Case
 from capsule_transforms.labels import read_classes
 from capsule_transforms.masks import MaskFolder
 from capsule_transforms.plan import Plan
+from capsule_transforms.scans import Scan
 from capsule_transforms.survey import read_image
 
 
@@ -32,12 +33,14 @@ class Results:
     histories: dict[str, list] = field(default_factory=dict)
 
 
-def score_against_truth(case: Case, segmenter: Segmenter, distances: bool = True) -> tuple[np.ndarray, list[Score]]:
+def score_against_truth(case: Case, segmenter: Segmenter, distances: bool = True) -> tuple[Scan, list[Score]]:
+    """The predicted classes in place of the scan's voxels, and their scores."""
     plan, scan = segmenter.plan, segmenter.read(case, quiet=True)
     assert case.label
     classes = segmenter.segment(scan)[0]
     truth = read_classes(case.label, scan, plan.labels, plan.label_aliases)
-    return classes, score_case(case.name, truth, classes, scan.affine, list(plan.labels.values()), distances)
+    scores = score_case(case.name, truth, classes, scan.affine, list(plan.labels.values()), distances)
+    return replace(scan, voxels=classes[None]), scores
 
 
 def validation_dice(cases: Sequence[Case], segmenter: Segmenter) -> float:
@@ -51,8 +54,8 @@ def score_cases(cases: Sequence[Case], segmenter: Segmenter, folder: Path) -> No
     paths = {case.name: masks.folder / f"{case.name}_scores.json" for case in cases}
 
     @team.once
-    def store(case: Case, classes: np.ndarray, scores: list[Score]) -> None:
-        masks.save(case.name, segmenter.read(case, quiet=True), segmenter.values[classes])
+    def store(case: Case, predicted: Scan, scores: list[Score]) -> None:
+        masks.save(case.name, predicted, segmenter.plan.values[predicted.voxels[0]])
         write_json(paths[case.name], {label: [None if np.isnan(v) else v for v in rest] for _, label, *rest in scores})
 
     left = team.once(lambda: {name for name, path in paths.items() if not path.is_file()})()

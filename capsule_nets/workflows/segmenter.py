@@ -67,7 +67,6 @@ class Segmenter:
         self.models, self.plan = models, models[0].plan
         if any((m.plan.labels, m.plan.channels) != (self.plan.labels, self.plan.channels) for m in models):
             raise InputError("The runs differ in their channels or labels. Give runs on one data set.")
-        self.values = self.plan.values
 
     @classmethod
     def load(cls, *runs: str | PathLike, device: str = "auto", precision: str = "auto") -> "Segmenter":
@@ -75,7 +74,7 @@ class Segmenter:
         return cls([Model.load(Path(run), Hardware.choose(device, precision)) for run in runs])
 
     def __call__(self, *channel_files: str | PathLike) -> np.ndarray:
-        return self.values[self.segment(self.read(Case("", tuple(map(Path, channel_files)))))[0]]
+        return self.plan.values[self.segment(self.read(Case("", tuple(map(Path, channel_files)))))[0]]
 
     def read(self, case: Case, *, quiet: bool = False) -> Scan:
         return read_image(case, len(self.plan.channels), quiet=quiet)
@@ -95,7 +94,7 @@ class Segmenter:
         """Class indices ``[X, Y, Z]``, and on request probabilities ``[X, Y, Z, classes]``."""
         shape = scan.upright().shape
         classes = np.empty(shape, np.uint8)
-        kept = np.empty((*shape, len(self.values)), np.float32) if keep_probabilities else None
+        kept = np.empty((*shape, len(self.plan.values)), np.float32) if keep_probabilities else None
         for rows, probabilities, best in self.blocks(scan):
             classes[rows] = best
             if kept is not None:

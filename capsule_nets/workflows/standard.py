@@ -41,8 +41,8 @@ class OfBundle:
         problems.raise_if_any("Nothing was segmented.")
         return cases
 
-    def grouped(self, files: Iterable[str]) -> list[Case]:
-        by_name = {str(path.with_name(base_name(path))): [path] for path in map(Path, files)}
+    def grouped(self, files: Iterable[Path]) -> list[Case]:
+        by_name = {str(path.with_name(base_name(path))): [path] for path in files}
         return group_channels(by_name, input_layout(defaults("data"), self.plan), Problems())
 
     def read(self, files: list[str], *, quiet: bool = True) -> Scan:
