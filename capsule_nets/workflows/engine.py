@@ -154,9 +154,10 @@ class Training:
 
         validates = validate is not None and is_due(self.val_interval)
         saves = is_due(self.steps // 10) or self.is_long_since_saved()
-        if (validates or saves) and team.size() > 1:  # Each process has normalised its own last batch.
-            for buffer in self.network.buffers():
-                torch.distributed.broadcast(buffer, 0)
+        if (validates or saves) and team.size() > 1:
+            # Each process has normalised its own last batch, and on unlike machines Soap finds unlike eigenvectors.
+            for tensor in self.network.state_dict().values():
+                torch.distributed.broadcast(tensor, 0)
         if validates or saves or is_due(min(self.steps // 100, 100)):
             self.log(self.mean_losses() | {"learning_rate": self.optimizer.param_groups[0]["lr"]})
         if validate and validates:
