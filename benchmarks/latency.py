@@ -1,4 +1,4 @@
-"""What a user waits for with each bundle's own weights and recipe, on synthetic scans: masks, and training batches."""
+"""What a user waits for with each bundle's own weights, on synthetic scans: masks, and training batches."""
 
 import argparse
 import subprocess
@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 import nibabel as nib
 import numpy as np
 import torch
+from monai.bundle import ConfigParser
 from networks import measure
 from timing import median_seconds, print_header, print_row
 
 from capsule_nets.workflows import Segmenter
 from capsule_nets.workflows.config import build, parser_for
 from capsule_nets.workflows.hardware import reuse_freed_memory
-from capsule_transforms.files import read_json
 from capsule_transforms.inputs import Case
 from capsule_transforms.patches import Patches, prepare_cases
 
@@ -38,8 +38,9 @@ def command_seconds(bundle: Path, scan: Path) -> float:
 
 
 def loading_share(bundle: Path, segmenter: Segmenter, case: Case) -> float:
-    """The time to cut and augment a batch, over that of the step that takes it."""
-    parser, model = parser_for(read_json(bundle / "configs/train.json")), segmenter.models[0]
+    """The time to cut a batch and augment it as augment.yaml does, over that of the step that takes it."""
+    recipe = ConfigParser.load_config_files([bundle / "configs/train.yaml", bundle / "configs/augment.yaml"])
+    parser, model = parser_for(recipe), segmenter.models[0]
     cases = prepare_cases([case], model.plan, CPU, case.images[0].parent / "unused", 1e9)
     augmentation, pose = build(parser, "augmentation"), build(parser, "pose")
     patches = Patches(cases, model.plan, parser["batch_size"], CPU, augmentation=augmentation, pose=pose)
