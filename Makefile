@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo label test lint gpu-test benchmark gpu-benchmark
+.PHONY: bundles demo label test lint gpu-test benchmark gpu-benchmark
 
 demo: .venv/.run
 	$(BIN)/capsule-nets demo $(if $(DATA),--data "$(DATA)")
 
 label: .venv/.run
 	$(BIN)/capsule-nets label --install
+
+bundles: .venv/.run
+	$(BIN)/python examples/generate_bundles.py
 
 test: .venv/.test
 	$(BIN)/pytest -q -n 2
@@ -38,7 +41,7 @@ gpu-benchmark: .venv/.run
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile "$(TORCH)" -e .
 	@# Compiling only the modules in use is far quicker than letting pip compile them all.
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c "import capsule_nets.workflows, capsule_nets.routing.cpu, torch._dynamo"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c "import capsule_nets.cli, capsule_nets.workflows.training, capsule_nets.ops.routing.cpu, torch._dynamo"
 	touch $@
 
 .venv/.test: .venv/.run

@@ -15,11 +15,11 @@ from monai.bundle import ConfigParser
 from networks import measure
 from timing import median_seconds, print_header, print_row
 
+from capsule_nets.hardware import reuse_freed_memory
 from capsule_nets.workflows import Segmenter
 from capsule_nets.workflows.config import build, parser_for
-from capsule_nets.workflows.hardware import reuse_freed_memory
-from capsule_transforms.inputs import Case
-from capsule_transforms.patches import Patches, prepare_cases
+from capsule_transforms.augmentation.patches import Patches, prepare_cases
+from capsule_transforms.datasets.cases import Case
 
 BUNDLES, CPU = Path(str(files("capsule_bundles"))), torch.device("cpu")
 SMALL, LARGE = (35, 50, 35), (320, 320, 120)  # The sizes of Hippocampus and Cardiac.

@@ -6,8 +6,8 @@ import resource
 import torch
 
 from capsule_nets import CapsuleLoss, UCaps3D
+from capsule_nets.hardware import Hardware, reuse_freed_memory
 from capsule_nets.nets.reference import AUTHORS
-from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

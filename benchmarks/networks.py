@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import capsule_nets
-from capsule_nets.convolution import Conv3d
+from capsule_nets.hardware import Hardware, reuse_freed_memory
 from capsule_nets.nets.reference import AUTHORS
-from capsule_nets.routing import reference
-from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
+from capsule_nets.ops.convolution import Conv3d
+from capsule_nets.ops.routing import reference
 
 REPEATS = 5
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from timing import median_seconds, print_header, print_row
 
-from capsule_nets.routing import reference, route
-from capsule_nets.workflows.hardware import Hardware, reuse_freed_memory
+from capsule_nets.hardware import Hardware, reuse_freed_memory
+from capsule_nets.ops.routing import reference, route
 
 
 def times(function: Callable, votes: torch.Tensor, agreement: str) -> tuple[float, float]:

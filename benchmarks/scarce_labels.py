@@ -8,8 +8,8 @@ from pathlib import Path
 import monai.bundle
 from timing import print_header, print_row
 
-from capsule_nets.workflows.drawing import RUN_COLOURS, new_figure
-from capsule_transforms.files import read_json
+from capsule_nets.analysis.drawing import RUN_COLOURS, new_figure
+from capsule_transforms.io.files import read_json
 
 BUNDLES = files("capsule_bundles")
 MODELS = {"unet_3d": "U-Net", "ucaps_3d": "3D-UCaps", "ss_3dcapsnet": "SS-3DCapsNet"}

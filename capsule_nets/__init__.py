@@ -9,10 +9,10 @@ from capsule_nets.nets.reference import load_reference_checkpoint
 from capsule_nets.nets.segcaps import SegCaps2D, SegCaps3D
 from capsule_nets.nets.ss_capsnet import SS3DCapsNet
 from capsule_nets.nets.ucaps import UCaps3D
-from capsule_nets.routing import length, route, squash
-from capsule_nets.soap import Soap
+from capsule_nets.ops.routing import length, route, squash
+from capsule_nets.training.soap import Soap
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CapsuleLoss",
     "CapsuleOutput",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from capsule_nets.layers import MatrixCapsule, RoutedCapsule
-from capsule_nets.routing import length
+from capsule_nets.ops.routing import length
 
 
 class LayerMaps(NamedTuple):

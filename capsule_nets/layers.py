@@ -8,9 +8,9 @@ from monai.networks.layers import Act, Conv
 from torch import Tensor, nn
 from torch.nn import functional
 
-from capsule_nets.convolution import channels_last, convolve, convolve_slab
-from capsule_nets.routing import Agreement, em, is_exporting, reference, route, route_matrices, squash
-from capsule_nets.slabs import InSlabs, Slabs, rows_at_once
+from capsule_nets.ops.convolution import channels_last, convolve, convolve_slab
+from capsule_nets.ops.routing import Agreement, em, is_exporting, reference, route, route_matrices, squash
+from capsule_nets.ops.slabs import InSlabs, Slabs, rows_at_once
 
 Shape = Sequence[int]  # (types, atoms)
 
@@ -191,7 +191,7 @@ class Reconstruction(nn.Module):
         rows = voxels.flatten(0, -2)
         if mask is None:
             drawn = self.layers(rows)
-        elif mask.is_cuda:  # Counting the mask would make the host wait for the card.
+        elif not mask.is_cpu:  # Counting the mask would make the host wait for the card.
             drawn = self.layers(rows) * mask.reshape(-1, 1)
         else:
             chosen = mask.flatten().nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""The chapter's losses. Labels are class indices, ``[B, 1, *grid]``."""
+"""The chapter's losses. Labels are class indices ``[B, 1, *grid]``, or fractions ``[B, classes, *grid]``."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from capsule_nets.nets import CapsuleOutput
-from capsule_nets.routing.reference import EPSILON, widened
+from capsule_nets.ops.routing.reference import EPSILON, widened
 
 
 def margin_loss(
@@ -68,9 +68,13 @@ class CapsuleLoss(WeightedTerms):
 
     def forward(self, output: CapsuleOutput | Tensor, label: Tensor) -> Tensor:
         logits = widened(output.logits if isinstance(output, CapsuleOutput) else output).contiguous()
-        label, log_probabilities = label.long(), logits.log_softmax(1)
-        one_hot = torch.zeros_like(logits).scatter_(1, label, 1)
-        terms = {"cross_entropy": functional.nll_loss(log_probabilities, label[:, 0], self.class_weights)}
+        log_probabilities = logits.log_softmax(1)
+        one_hot = label if label.shape[1] > 1 else torch.zeros_like(logits).scatter_(1, label.long(), 1)
+        by_class = (one_hot * log_probabilities).flatten(2).sum((0, 2)), one_hot.flatten(2).sum((0, 2))
+        total, count = (
+            each.sum() if self.class_weights is None else (each * self.class_weights).sum() for each in by_class
+        )
+        terms = {"cross_entropy": -total / count}
         if self.weights["dice"]:
             terms["dice"] = self.dice(log_probabilities.exp(), one_hot)
         if isinstance(output, CapsuleOutput):
@@ -78,7 +82,9 @@ class CapsuleLoss(WeightedTerms):
             # On a coarser grid, a class is present by the share of each cell that it fills.
             present = functional.interpolate(one_hot[:, -lengths.shape[1] :], lengths.shape[2:], mode="area")
             terms["margin"] = margin_loss(lengths, present, upper=self.upper, lower=self.lower)
-            terms["reconstruction"] = masked_reconstruction_loss(output.reconstruction, output.image, label > 0)
+            terms["reconstruction"] = masked_reconstruction_loss(
+                output.reconstruction, output.image, one_hot[:, :1] < 0.5
+            )
         return self.total(terms)
 
 

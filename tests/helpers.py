@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ BUNDLES = ROOT / "bundles"
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not (SHARED / "data").is_dir(), reason="../shared/data is absent")
 
+QUICK = {"max_steps": 2, "patch_size": [16, 16, 16]}
 AFFINE = np.array([[1, 0, 0, -5], [0, 1.5, 0, 7], [0, 0, 2, 3], [0, 0, 0, 1]], float)
 
 
@@ -97,6 +99,37 @@ def command(bundle, *configs, **overrides):
 
 def run_in_shell(*arguments, **overrides):
     return subprocess.run(command(*arguments, **overrides), capture_output=True, text=True, timeout=300)
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def dice(first, second):
+    return 2 * np.count_nonzero((first == second) & (first > 0)) / (np.count_nonzero(first) + np.count_nonzero(second))
+
+
+def hidden_ball(seed, shape=(72, 72, 56), radius=7):
+    """A bright ball somewhere in a large scan, which a planner should locate first."""
+    rng = np.random.default_rng(seed)
+    centre = rng.integers(14, np.array(shape) - 14)
+    label = np.uint8(np.linalg.norm(np.moveaxis(np.indices(shape), 0, -1) - centre, axis=-1) < radius)
+    return (100 + 100 * label + rng.integers(-20, 21, shape)).astype(np.uint8), label
+
+
+def two_folders(root, cases, affine=AFFINE, labels=None):
+    """``cases`` maps each name to its image and its label."""
+    for name, volumes in cases.items():
+        for folder, voxels in zip(("images", "labels"), volumes):
+            save(root / folder / f"{name}.nii.gz", voxels, affine)
+    if labels:
+        (root / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(["background", *labels]))}))
+    return root
 
 
 def metrics_of(folder):

@@ -12,7 +12,7 @@ import monai.bundle
 import yaml
 from helpers import BUNDLES, ROOT, blocks, decathlon, metrics_of, run, save
 
-from capsule_nets.workflows.config import DEFAULTS, defaults
+from capsule_nets import settings
 
 
 def examples(page, language):
@@ -50,7 +50,9 @@ def test_the_documented_options_exist():
     pages = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("options.md", "robustness.md"))
     named = set(re.findall(r"`--(\w+)", pages))
     assert len(named) > 40
-    assert named - {"config_file"} <= defaults(*DEFAULTS).keys()
+    assert named - {"config_file"} <= {
+        key for kind in vars(settings).values() for key in getattr(kind, "model_fields", ())
+    }
 
 
 def test_links_lead_somewhere():

@@ -11,9 +11,9 @@ from helpers import ROOT, command, metrics_of
 
 SHORT_DEMO = """
 import sys
-from capsule_nets import cli
+from capsule_nets import cli, demo
 assert cli.__file__.startswith(sys.prefix)
-cli.DEMO_STEPS["phantom"] = 2
+demo.DEMO_STEPS["phantom"] = 2
 cli.main(["demo"])
 """
 
@@ -22,8 +22,12 @@ def test_the_wheel_beside_a_users_transforms(tmp_path):
     def call(*arguments):
         subprocess.run(list(map(str, arguments)), cwd=tmp_path, check=True)
 
-    unwanted = shutil.ignore_patterns(".*", "build", "runs", "data", "*.egg-info", "__pycache__")
-    source, env = shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted), tmp_path / "env"
+    unwanted = shutil.ignore_patterns(".*", "__pycache__")
+    source, env = tmp_path / "source", tmp_path / "env"
+    for name in ("capsule_nets", "transforms", "bundles"):
+        shutil.copytree(ROOT / name, source / name, ignore=unwanted)
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
     call(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", source)
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()

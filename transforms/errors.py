@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -18,11 +19,17 @@ class Problems:
         self.messages.append(message)
 
     @contextmanager
-    def collected(self) -> Iterator[None]:
+    def collected(self, path: Path | None = None) -> Iterator[None]:
+        """Note a mistake and carry on. With a ``path``, do the same when the system fails on that file."""
         try:
             yield
         except InputError as error:
             self.add(str(error))
+        except (OSError, MemoryError, RuntimeError) as error:
+            is_memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
+            if path is None or not (is_memory or isinstance(error, OSError)):
+                raise
+            self.add(f"{path} needs more memory than there is. Crop it." if is_memory else f"{path} failed: {error}.")
 
     def raise_if_any(self, outcome: str) -> None:
         messages = list(dict.fromkeys(self.messages))

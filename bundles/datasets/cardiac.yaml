@@ -7,5 +7,4 @@ create_dataset: # Only when that folder is missing.
   md5: 06ee59366e1e5124267b774dbd654057
 channels: [MRI]
 patch_sizes:
-  compact: [128, 128, 128]
   paper: [128, 128, 128]

@@ -7,5 +7,4 @@ create_dataset: # Only when that folder is missing.
   md5: 9d24dba78a72977dbd1d2e110310f31b
 channels: [MRI]
 patch_sizes:
-  compact: [32, 48, 32]
   paper: [64, 64, 64]

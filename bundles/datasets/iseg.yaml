@@ -7,5 +7,4 @@ label_aliases: {1: 10, 2: 150, 3: 250} # Some copies count from 0 to 3.
 held_out: [subject-9]
 analyze_masks: true # The challenge takes subject-N-label.hdr and .img.
 patch_sizes:
-  compact: [64, 64, 64]
   paper: [64, 64, 64]

@@ -6,7 +6,6 @@ import time
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import numpy as np
 from monailabel.interfaces.datastore import Datastore
@@ -14,15 +13,13 @@ from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
+from capsule_nets.inference.segmenter import Segmenter
+from capsule_nets.label.slicer import write_mask
 from capsule_nets.label.versions import Versions
-from capsule_nets.workflows.segmenter import Segmenter
-from capsule_nets.workflows.sensitivity import belief
-from capsule_nets.workflows.standard import OfBundle
-from capsule_transforms.errors import InputError
-from capsule_transforms.files import ITK_READERS, is_picture, read_json
-from capsule_transforms.inputs import Case
-from capsule_transforms.itk_formats import write_volume
-from capsule_transforms.masks import nifti_bytes, png_bytes
+from capsule_nets.runs.stored import Run
+from capsule_transforms.datasets.cases import Case, find_inputs, group_channels
+from capsule_transforms.errors import InputError, Problems
+from capsule_transforms.io.files import base_name, read_json
 
 logger = logging.getLogger(__name__)
 RANKING_SECONDS = 20  # For each request. Scans that did not get their turn get it at the next.
@@ -34,64 +31,74 @@ def segmenter_of(run: Path, device: str) -> Segmenter:
 
 
 def case_of(versions: Versions, path: str) -> Case:
-    """A channel's file stands for its whole scan."""
+    """Find the scan that a channel's file belongs to."""
     if not path:
         raise InputError("The studies hold no image of that name. Ask for the next case, or upload it.")
-    return OfBundle(str(versions.original)).cases(Path(path))[0]
+    problems = Problems()
+    cases = find_inputs(Path(path), versions.layout, problems)
+    problems.raise_if_any("Nothing was segmented.")
+    return cases[0]
 
 
 def cases_by_image(versions: Versions, datastore: Datastore) -> dict[str, Case]:
-    """The scan that each image of the studies belongs to. One that lacks its other channels is left out."""
+    """Map each image of the studies to its scan. One that lacks its other channels is left out."""
     images = {Path(datastore.get_image_uri(image)): image for image in datastore.list_images()}
-    return {images[path]: case for case in OfBundle(str(versions.original)).grouped(images) for path in case.images}
+    by_name = {str(path.with_name(base_name(path))): [path] for path in images}
+    return {images[path]: case for case in group_channels(by_name, versions.layout, Problems()) for path in case.images}
 
 
 class Segment(InferTask):
-    def __init__(self, versions: Versions) -> None:
-        labels = {name: value for value, name in versions.plan.labels.items() if value}
-        super().__init__(InferType.SEGMENTATION, labels, 2 if versions.plan.pictures else 3, "Segments a whole scan.")
+    def __init__(self, versions: Versions, dimension: int) -> None:
+        # Slicer keeps only the order of the names, and takes the k-th segment to have the value k.
+        labels = {name: index for index, name in enumerate(versions.labels.values()) if index}
+        super().__init__(InferType.SEGMENTATION, labels, dimension, "Segments a whole scan.")
         self.versions = versions
+
+    def info(self) -> dict:
+        return super().info() | {"description": f"{self.description} {self.versions.news()}".strip()}
 
     def config(self) -> dict:
         # Clients keep this list, so its first entry must stay true after a fine-tuning.
-        return {"version": ["served", *self.versions.names()]}
+        return {"version": ["served", *self.versions.names()], "allow_unlike": False}
 
     def is_valid(self) -> bool:
-        return True
+        return bool(self.versions.names())
 
     def __call__(self, request: dict) -> tuple[str, dict]:
         version = np.ravel(request.get("version", "served")).tolist()[0]
+        models = segmenter_of(self.versions.path(version), self.versions.device).models
+        segmenter = Segmenter(models, allow_unlike=str(request.get("allow_unlike")).lower() == "true")
+        scan = segmenter.read(*case_of(self.versions, request["image"]).images)
+        found, names = segmenter.segment(scan), self.labels
+        if request.get("label_values"):
+            names = {name: value for value, name in self.versions.labels.items() if value}
+        mask = found.mask if request.get("label_values") else found.classes
         version = self.versions.names()[0] if version == "served" else version
-        segmenter = segmenter_of(self.versions.path(version), self.versions.device)
-        scan = segmenter.read(case_of(self.versions, request["image"]))
-        mask = segmenter.plan.values[segmenter.segment(scan)[0]]
-        ending = request.get("result_extension") or (".png" if is_picture(scan.path) else ".nii.gz")
-        if ending not in (".nii.gz", ".nii", ".nrrd", ".mha", *[".png"] * is_picture(scan.path)):
-            raise InputError(f"A mask cannot be sent as {ending}. Set result_extension to .nii.gz or .nrrd.")
-        with NamedTemporaryFile(suffix=ending, delete=False) as file:  # MONAI Label removes it once it is sent.
-            if ending not in ITK_READERS:
-                file.write(png_bytes(mask) if ending == ".png" else nifti_bytes(mask, scan, ending == ".nii.gz"))
-        if ending in ITK_READERS:
-            write_volume(Path(file.name), mask, scan.affine)
-        return file.name, {"label_names": self.labels, "version": version}
+        about = {"label_names": names, "version": version, "doubt": found.doubt, "warning": found.warning}
+        return str(write_mask(mask, scan, names, request.get("result_extension"))), about
 
 
 class FineTune(TrainTask):
     def __init__(self, versions: Versions) -> None:
         super().__init__("Trains a new version on the submitted labels, and serves it if it is better.")
-        self.versions, self.recipe = versions, read_json(versions.original / "configs/train.json")
+        self.versions, self.rate = versions, read_json(versions.original / "configs/train.json")["learning_rate"]
+
+    def info(self) -> dict:
+        return super().info() | {"description": f"{self.description} {self.versions.news()}".strip()}
 
     def config(self) -> dict:
-        return {"max_steps": 200, "learning_rate": self.recipe["learning_rate"] / 8}
+        if self.versions.has_weights:
+            return {"max_steps": 200, "learning_rate": self.rate / 8}
+        return {"max_steps": 600, "learning_rate": self.rate}
 
     def stats(self) -> dict:
+        """Slicer's progress bar reads ``epoch`` and ``total_epochs``, which count steps here."""
         ledger = self.versions.ledger()
         scores = [
             each["dice_after" if each["served"] else "dice_before"] for each in ledger["rounds"] if each["judged_on"]
         ]
-        return {"served": ledger["served"], "rounds": ledger["rounds"]} | (
-            {"best_metric": scores[-1]} if scores else {}
-        )
+        about = {"served": ledger["served"], "rounds": ledger["rounds"], "message": self.versions.news()}
+        return about | self.versions.progress() | ({"best_metric": scores[-1]} if scores else {})
 
     def __call__(self, request: dict, datastore: Datastore) -> dict:
         infos = {image: datastore.get_label_info(image, "final") for image in datastore.get_labeled_images()}
@@ -102,12 +109,10 @@ class FineTune(TrainTask):
             latest[case] = replace(case, label=label), infos[image].get("label_info") or ()
         recipe = {key: request.get(key, value) for key, value in self.config().items()}
         if "max_epochs" in request and "max_steps" not in request:  # As most MONAI Label apps take it.
-            recipe["max_steps"] = int(request["max_epochs"]) * math.ceil(len(latest) / self.recipe["batch_size"])
+            batches = math.ceil(len(latest) / Run(self.versions.original).plan.batch_size)
+            recipe["max_steps"] = int(request["max_epochs"]) * batches
         outcome = self.versions.fine_tune(dict(latest.values()), **recipe)
-        verdict = "is now served" if outcome["served"] else "is kept, but is not served: it was no better"
-        if not outcome["judged_on"]:
-            verdict = "is kept, but is not served: judging it needs labels for two people, one of them new to the model"
-        logger.info("%s %s.", outcome["version"], verdict)
+        logger.info(self.versions.news())
         return outcome
 
 
@@ -117,19 +122,23 @@ class MostUncertain(Strategy):
         self.versions = versions
         self.known: dict[tuple, float] = {}
 
-    def doubt(self, run: Path, case: Case) -> float:
-        """The voxels expected to be wrong, as a share of those and the predicted foreground. -1 for a bad file."""
-        segmenter = segmenter_of(run, self.versions.device)
+    def doubt(self, run: Path | None, case: Case) -> float:
+        """Return the served model's doubt: 1 while there is none, and -1 for a bad file."""
+        if run is None:
+            return 1.0
         try:
-            classes, probability = belief(segmenter, segmenter.read(case).upright())
+            return (
+                Segmenter(segmenter_of(run, self.versions.device).models, allow_unlike=True).segment(*case.images).doubt
+            )
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return -1.0
-        wrong = float((1 - probability).sum(dtype=np.float64))
-        return wrong / max(wrong + np.count_nonzero(classes), 1e-9)
 
     def __call__(self, request: dict, datastore: Datastore) -> dict | None:
-        run, deadline = self.versions.path(self.versions.names()[0]), time.monotonic() + RANKING_SECONDS
+        run, deadline = (
+            self.versions.path("served") if self.versions.names() else None,
+            time.monotonic() + RANKING_SECONDS,
+        )
         cases, unlabelled = cases_by_image(self.versions, datastore), set(datastore.get_unlabeled_images())
         skipped = {case for image, case in cases.items() if image not in unlabelled}
         doubts: dict[str, float] = {}
@@ -144,7 +153,7 @@ class MostUncertain(Strategy):
                 doubts[image] = self.known[key]
 
         def place(image: str) -> tuple[float, float]:
-            """A case that was offered and not labelled goes to the back of the queue."""
+            """Send a case that was offered and not labelled to the back of the queue."""
             offers = datastore.get_image_info(image).get("strategy", {})
             return offers.get(request["strategy"], {}).get("ts", 0), -doubts[image]
 

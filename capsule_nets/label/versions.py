@@ -1,130 +1,185 @@
 """The model that is served, and its fine-tuned versions. Each is a run folder, and none is ever overwritten."""
 
 import math
+import os
+import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import monai.bundle
 import numpy as np
+import psutil
 from filelock import FileLock
+from ignite.engine import Engine, Events
 
-from capsule_nets.workflows.run_folder import read_record
-from capsule_nets.workflows.scoring import validation_dice
-from capsule_nets.workflows.segmenter import Segmenter, stored_settings
-from capsule_nets.workflows.study import file_digest
-from capsule_transforms.datasets import find_data_set
+from capsule_nets.analysis.scoring import mean_dice, score_against_truth
+from capsule_nets.inference.segmenter import Segmenter
+from capsule_nets.label.slicer import submitted_classes
+from capsule_nets.runs.components import shared_pipeline
+from capsule_nets.runs.stored import Run, file_digest
+from capsule_nets.settings import Settings
+from capsule_nets.training.data import layout_of
+from capsule_nets.workflows.training import train
+from capsule_transforms.datasets.cases import Case, Layout
+from capsule_transforms.datasets.description import parse_labels
+from capsule_transforms.datasets.fingerprint import Fingerprint, fingerprint_all
+from capsule_transforms.datasets.layouts import find_data_set
+from capsule_transforms.datasets.people import group_people
 from capsule_transforms.errors import InputError, Problems
-from capsule_transforms.files import read_json, write_atomically, write_json
-from capsule_transforms.folds import people
-from capsule_transforms.inputs import Case, Layout
-from capsule_transforms.labels import read_classes, read_label
-from capsule_transforms.masks import nifti_bytes
-from capsule_transforms.plan import Plan
-from capsule_transforms.scans import Scan
-from capsule_transforms.survey import Facts, read_image, survey
+from capsule_transforms.io.files import read_json, write_atomically, write_json
+from capsule_transforms.io.images import read_image
+from capsule_transforms.io.labels import read_classes
+from capsule_transforms.io.masks import nifti_bytes
 
 ORIGINAL = "original"
-JUDGING_SHARE = 0.2
+VALIDATION_FRACTION = 0.2
 # Whatever in a stored recipe is about its own data set, or about a long training.
 FINE_TUNING: dict[str, Any] = {"subject_pattern": None, "labelled_cases": 0, "val_interval": 0, "early_stop": 0}
-FINE_TUNING |= {"lr_scheduler": "@one_cycle", "channel_suffixes": [], "label_suffix": None}
+FINE_TUNING |= {"channel_suffixes": [], "label_suffix": None, "labels": None, "minutes": None, "split": "subject"}
+Submitted = Mapping[Case, Sequence[Mapping]]  # Each labelled case, with any segment names that its file still needs.
 
 
-def label_values(path: Path, scan: Scan, plan: Plan, segments: Sequence[Mapping]) -> np.ndarray:
-    """In the model's own values. 3D Slicer numbers its segments by their order, and sends their names beside them."""
-    if not segments:
-        return plan.values[read_classes(path, scan, plan.labels, plan.label_aliases)]
-    by_name = {name.strip().casefold(): value for value, name in plan.labels.items()}
-    names = {0: plan.labels[0]} | {int(each["idx"]): str(each["name"]) for each in segments}
-    numbers, table = read_label(path, scan), np.zeros(2**16, plan.values.dtype)
-    for number in np.unique(numbers).tolist():
-        if (name := names.get(number, f"number {number}").strip()).casefold() not in by_name:
-            raise InputError(f"{path} has the segment {name}, which is none of {list(by_name)}. Rename or remove it.")
-        table[number] = by_name[name.casefold()]
-    return table[numbers]
-
-
-def judges(facts: Sequence[Facts], seen: set[str]) -> list[Case]:
-    """A fifth of the people, among those who are new to the served model. Someone is always left to train on."""
-    persons = people(facts, None)
-    strangers = [person for person in persons if not any(each.image_digest in seen for each in person)]
-    chosen = sorted(strangers, key=lambda person: person[0].image_digest)
-    return [
-        each.case
-        for person in chosen[: min(math.ceil(JUDGING_SHARE * len(persons)), len(persons) - 1)]
-        for each in person
-    ]
+def validation_cases(cases: Sequence[Fingerprint], known: set[str]) -> list[Fingerprint]:
+    """Choose a fifth of the people, among those who are new to the served model. Someone is left to train on."""
+    people = group_people(cases, None)
+    strangers = sorted(
+        (each for each in people if each[0].case.name not in known), key=lambda each: each[0].image_digest
+    )
+    count = min(math.ceil(VALIDATION_FRACTION * len(people)), len(people) - 1)
+    return [each for person in strangers[:count] for each in person]
 
 
 @dataclass
-class Versions:
-    original: Path
-    folder: Path
-    device: str = "auto"
+class StepCounter:
+    """Tells the server how far the training process is."""
 
-    def __post_init__(self) -> None:
-        stored_settings(self.original)
-        self.plan = Plan.load(self.original / "configs/plan.json")
-        self.weights = file_digest(self.original / "models/model.pt")
-        if self.ledger()["original"] != self.weights:
-            raise InputError(f"{self.folder} holds versions of other weights than {self.original}. Set --output.")
+    path: Path
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(
+            Events.ITERATION_COMPLETED(every=max(engine.state.epoch_length or 0, 50) // 50), self.note
+        )
+
+    def note(self, engine: Engine) -> None:
+        write_json(
+            self.path, {"pid": os.getpid(), "epoch": engine.state.iteration, "total_epochs": engine.state.epoch_length}
+        )
+
+
+class Versions:
+    """With class ``names``, ``original`` lends only its recipe, and nothing is served until the first training."""
+
+    def __init__(self, original: Path, folder: Path, device: str = "auto", names: Sequence[str] | None = None) -> None:
+        self.original, self.folder, self.device, self.has_weights = original, folder, device, not names
+        if names:
+            self.labels = parse_labels(
+                dict(enumerate([name for name in names if name.lower() != "background"], 1)), "--labels"
+            )
+            self.label_aliases: dict[int, int] = {}
+            self.layout, self.origin = Layout(numbered_channels=True), f"the classes {list(self.labels.values())[1:]}"
+        else:
+            plan = Run(original).plan
+            self.labels, self.label_aliases = plan.labels, plan.label_aliases
+            self.layout, self.origin = layout_of(Settings(), plan), file_digest(Run(original).weights)
+        self.values = np.array(list(self.labels), np.uint8 if max(self.labels) < 256 else np.uint16)
+        if self.ledger()["original"] != self.origin:
+            raise InputError(f"{folder} holds versions of other weights or classes than these. Set --output.")
 
     def ledger(self) -> dict:
-        path = self.folder / "versions.json"
-        return read_json(path) if path.is_file() else {"original": self.weights, "served": ORIGINAL, "rounds": []}
+        empty = {"original": self.origin, "served": ORIGINAL if self.has_weights else None, "rounds": []}
+        return read_json(path) if (path := self.folder / "versions.json").is_file() else empty
 
     def names(self) -> list[str]:
-        """The served one first."""
+        """List the versions, with the served one first."""
         ledger = self.ledger()
-        return list(dict.fromkeys([ledger["served"], ORIGINAL, *(each["version"] for each in ledger["rounds"])]))
+        every = [ledger["served"], *[ORIGINAL] * self.has_weights, *(each["version"] for each in ledger["rounds"])]
+        return list(dict.fromkeys(filter(None, every)))
 
     def path(self, name: str) -> Path:
-        if name not in self.names():
-            raise InputError(f"There is no version {name!r}. Choose among {', '.join(self.names())}.")
+        if not (names := self.names()):
+            raise InputError("There is no model yet. Label a few scans, submit them, and train.")
+        if name not in ("served", *names):
+            raise InputError(f"There is no version {name!r}. Choose among {', '.join(names)}.")
+        name = names[0] if name == "served" else name
         return self.original if name == ORIGINAL else self.folder / name
 
-    def stage(self, submitted: Mapping[Case, Sequence[Mapping]], folder: Path) -> list[Facts]:
-        """As a data set, with copies of the labels, so that one submitted meanwhile changes nothing."""
+    def progress(self) -> dict:
+        with suppress(OSError):
+            if psutil.pid_exists((found := read_json(self.folder / ".progress")).pop("pid")):
+                return found
+        return {"epoch": 0, "total_epochs": 1}
+
+    def news(self) -> str:
+        """Say how the last training ended."""
+        ledger = self.ledger()
+        if ledger.get("failure"):
+            return f"The last training failed: {ledger['failure']}"
+        if not ledger["rounds"]:
+            return ""
+        last = ledger["rounds"][-1]
+        if last["served"]:
+            return f"{last['version']} is now served."
+        cause = (
+            "it was no better" if last["judged_on"] else "judging it needs two labelled people, one new to the model"
+        )
+        return f"{last['version']} is kept, but not served: {cause}."
+
+    def stage(self, submitted: Submitted, folder: Path) -> list[Fingerprint]:
+        """Write a data set with copies of the labels, so that one submitted meanwhile changes nothing."""
         training: list[dict] = []
         problems = Problems()
         for case, segments in submitted.items():
             with problems.collected():
-                scan, label = read_image(case, len(self.plan.channels)), f"labels/{len(training)}.nii.gz"
+                scan, label = read_image(case.images), f"labels/{len(training)}.nii.gz"
                 assert case.label
-                write_atomically(folder / label, nifti_bytes(label_values(case.label, scan, self.plan, segments), scan))
+                if segments:
+                    classes = submitted_classes(case.label, scan, self, segments)
+                else:
+                    classes = read_classes(case.label, scan, self.labels, self.label_aliases)
+                write_atomically(folder / label, nifti_bytes(self.values[classes], scan))
                 training.append({"image": [str(path.absolute()) for path in case.images], "label": label})
         problems.raise_if_any("Nothing was trained.")
-        write_json(folder / "dataset.json", {"training": training})
-        return survey(find_data_set(folder, Layout()).labelled, len(self.plan.channels), problems)
+        write_json(folder / "dataset.json", {"labels": self.labels, "training": training})
+        return fingerprint_all(find_data_set(folder, Layout()).labelled, None, self.labels, problems, measures=False)
 
-    def fine_tune(self, submitted: Mapping[Case, Sequence[Mapping]], **recipe: Any) -> dict:
+    def fine_tune(self, submitted: Submitted, **recipe: Any) -> dict:
         """Train a new version from the served one. It is served only if it is better on people new to both."""
-        if not submitted:
-            raise InputError("No label has been submitted yet. Submit one, and train again.")
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
-            ledger = self.ledger()
-            name = next(f"version_{k}" for k in range(1, 10**6) if not (self.folder / f"version_{k}").exists())
-            start, run = self.path(ledger["served"]), self.folder / name
-            facts = self.stage(submitted, run)
-            held_out = judges(facts, set(read_record(start).get("seen", ())))
-            overrides: dict[str, Any] = FINE_TUNING | recipe | {"device": self.device, "fold": 0 if held_out else "all"}
-            overrides |= {"start_from": str(start), "dataset_dir": str(run), "output_dir": str(run)}
-            overrides["held_out"] = [case.name for case in held_out]
+            ledger = self.ledger() | {"failure": None}
+            run = next(path for k in range(1, 10**6) if not (path := self.folder / f"version_{k}").exists())
             try:
-                monai.bundle.run(config_file=str(start / "configs/train.json"), **overrides)
-            except SystemExit as error:
-                raise InputError(str(error).removeprefix("Error: ")) from error
-            outcome: dict = {"version": name, "from": ledger["served"], "judged_on": overrides["held_out"]}
-            if held_out:
-                before = validation_dice(held_out, Segmenter.load(start, device=self.device))
-                outcome |= {"dice_before": before, "dice_after": read_json(run / "metrics.json")["mean_dice"] or 0.0}
-            outcome["served"] = bool(held_out) and outcome["dice_after"] > outcome["dice_before"]
-            ledger |= {
-                "served": name if outcome["served"] else ledger["served"],
-                "rounds": [*ledger["rounds"], outcome],
-            }
-            write_json(self.folder / "versions.json", ledger)
+                outcome = {"version": run.name, "from": ledger["served"]} | self.train_version(submitted, run, recipe)
+                ledger["rounds"].append(outcome)
+                ledger["served"] = run.name if outcome["served"] else ledger["served"]
+            except Exception as error:
+                ledger["failure"] = str(error) or repr(error)
+                shutil.rmtree(run, ignore_errors=True)
+                raise
+            finally:
+                write_json(self.folder / "versions.json", ledger)
+                (self.folder / ".progress").unlink(missing_ok=True)
         return outcome
+
+    def train_version(self, submitted: Submitted, folder: Path, recipe: dict) -> dict:
+        if not submitted:
+            raise InputError("No label has been submitted yet. Submit one, and train again.")
+        start, cases, shared = (
+            self.path("served") if self.names() else None,
+            self.stage(submitted, folder),
+            shared_pipeline(),
+        )
+        held_out = validation_cases(cases, Run(start).knows(cases, None)) if start else []
+        names = [each.case.name for each in held_out]
+        options = FINE_TUNING | recipe | {"device": self.device, "fold": 0 if names else "all", "held_out": names}
+        options |= {"lr_scheduler": shared["lr_scheduler"]}
+        options["train"] = shared["train"] | {"handlers": [StepCounter(self.folder / ".progress")]}
+        run = train(start or self.original, start_from=start, dataset_dir=folder, output_dir=folder, **options)
+        if not start or not held_out:
+            return {"judged_on": [], "served": not start}
+        served = Segmenter.load(start, device=self.device, allow_unlike=True)
+        before = mean_dice(score_against_truth(each, served, None)[1] for each in held_out)
+        after = run.metrics["mean_dice"] or 0.0
+        return {"judged_on": names, "dice_before": before, "dice_after": after, "served": after > before}

@@ -6,14 +6,14 @@ import torch
 from monai.networks.layers import get_act_layer
 from torch import Tensor, nn
 
-from capsule_nets.convolution import Conv3d
-from capsule_nets.routing import is_exporting
+from capsule_nets.ops.convolution import CONVOLUTIONS
+from capsule_nets.ops.routing import is_exporting
 
 Norm = Literal["batch", "instance"]
 
 
 def spatial_mean(features: Tensor) -> Tensor:
-    return features.mean((2, 3, 4), keepdim=True)
+    return features.mean(tuple(range(2, features.ndim)), keepdim=True)
 
 
 class Standardise(torch.autograd.Function):
@@ -21,8 +21,9 @@ class Standardise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> Tensor:
+        widest = torch.float32 if features.is_mps else torch.float64
         centred = features - spatial_mean(features)
-        scale = (spatial_mean(centred * centred).double() + 1e-5).rsqrt().to(features.dtype)
+        scale = (spatial_mean(centred * centred).to(widest) + 1e-5).rsqrt().to(features.dtype)
         ctx.save_for_backward(centred.mul_(scale), scale)
         return centred
 
@@ -45,11 +46,14 @@ class InstanceNorm(nn.Module):
         return Standardise.apply(features)
 
 
-def conv_block(inputs: int, outputs: int, kernel_size: int, dilation: int, norm: Norm, act: str) -> nn.Sequential:
+def conv_block(
+    spatial_dims: int, inputs: int, outputs: int, kernel_size: int, dilation: int, norm: Norm, act: str
+) -> nn.Sequential:
     if norm not in ("batch", "instance"):
         raise ValueError(f"norm must be batch or instance, not {norm!r}.")
+    padding, batch_norm = dilation * (kernel_size // 2), nn.BatchNorm2d if spatial_dims == 2 else nn.BatchNorm3d
     return nn.Sequential(
-        Conv3d(inputs, outputs, kernel_size, padding=dilation * (kernel_size // 2), dilation=dilation, bias=False),
-        nn.BatchNorm3d(outputs) if norm == "batch" else InstanceNorm(),
+        CONVOLUTIONS[spatial_dims](inputs, outputs, kernel_size, padding=padding, dilation=dilation, bias=False),
+        batch_norm(outputs) if norm == "batch" else InstanceNorm(),
         nn.ReLU(inplace=True) if (norm, act) == ("batch", "relu") else get_act_layer(act),
     )

@@ -7,11 +7,11 @@ import torch
 from monai.networks.layers import Conv
 from torch import Tensor, nn
 
-from capsule_nets.convolution import channels_last
 from capsule_nets.layers import ConvCapsule, Reconstruction, Shape, crop_like
 from capsule_nets.nets import CapsuleOutput
 from capsule_nets.nets.base import CapsuleNetwork
-from capsule_nets.routing import Agreement, length
+from capsule_nets.ops.convolution import channels_last
+from capsule_nets.ops.routing import Agreement, length
 
 # Lengths lie in [0, 1), so their plain softmax could never be confident.
 LOGITS_PER_LENGTH = 10.0
@@ -23,6 +23,7 @@ class SegCaps(CapsuleNetwork):
     The class with the longest output capsule wins.
 
     Args:
+        spatial_dims: by default, that in the name of the class. 3D-SegCaps takes 2 for thick slices.
         encoder: ``(types, atoms)`` of the layers down. Every other one halves the grid, starting with the first.
         decoder: ``(types, atoms)`` of the layers up: transposed, plain, transposed and so on. Each transposed
             layer is joined with the encoder's capsules on its grid, or with the stem, and needs their atoms.
@@ -36,6 +37,7 @@ class SegCaps(CapsuleNetwork):
         in_channels: int,
         out_channels: int,
         *,
+        spatial_dims: int | None = None,
         stem_channels: int = 16,
         stem_kernel: int = 5,
         encoder: Sequence[Shape] = ((2, 16), (2, 16), (2, 32), (2, 32), (2, 32), (2, 32)),
@@ -49,6 +51,7 @@ class SegCaps(CapsuleNetwork):
         agreement: Agreement = "cosine",
     ) -> None:
         super().__init__()
+        self.spatial_dims = spatial_dims or self.spatial_dims
         shapes = [(1, stem_channels), *encoder]
         skips = shapes[-3::-2]
         if (

@@ -1,193 +1,185 @@
-"""Training one fold, and cross-validating over all of them."""
+"""The commands that train: one fold, every fold, or a stem from unlabelled scans."""
 
 import logging
 import time
-from functools import partial
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor, nn
-
-from capsule_nets.workflows import team
-from capsule_nets.workflows.bundle import write_bundle
-from capsule_nets.workflows.config import Settings, build, entry_point, parser_for, spelled_out
-from capsule_nets.workflows.engine import Training
-from capsule_nets.workflows.hardware import Hardware
-from capsule_nets.workflows.pretraining import load_stem, pretrain_fold, pretraining_scans, stem_file
-from capsule_nets.workflows.recipe import checked_inferer, make_patches, recipe_parser, training_settings
-from capsule_nets.workflows.run_folder import RunFolder, load_tensors, load_weights, read_record
-from capsule_nets.workflows.scoring import Results, gather, publish, score_cases, show, validation_dice
-from capsule_nets.workflows.segmenter import Model, Segmenter, stored_settings
-from capsule_nets.workflows.study import Study, file_digest, layout_of, open_data_set
+from capsule_nets.analysis.report import text_table
+from capsule_nets.analysis.scoring import RESULT_FILES, Results, publish
+from capsule_nets.hardware import Hardware
+from capsule_nets.runs import migration
+from capsule_nets.runs.components import Config, shared_pipeline
+from capsule_nets.runs.folder import RunFolder
+from capsule_nets.runs.stored import Run, find_model, read_record
+from capsule_nets.settings import TrainSettings
+from capsule_nets.training.data import TrainingData, create_if_missing
+from capsule_nets.training.fold import Fold
+from capsule_nets.training.planner import plan_rows
+from capsule_nets.training.pretraining import pretrain_stem
+from capsule_nets.training.processes import entered_on_rank_zero, from_each, on_rank_zero, rank
+from capsule_nets.training.recipe import Recipe
+from capsule_nets.workflows.commands import Overlays, call
+from capsule_nets.workflows.config import ADDED_KEYS, Given, read_config, validate
 from capsule_transforms.errors import InputError
-from capsule_transforms.files import read_json, write_json
-from capsule_transforms.folds import few_of, set_aside
-from capsule_transforms.survey import Facts
+from capsule_transforms.io.files import read_json
 
 logger = logging.getLogger(__name__)
+BUNDLE_PARTS = ("configs/*", "docs/*", "models/model.pt", "LICENSE")
 
 
-def pretrains(settings: Settings) -> bool:
-    return bool(settings["pretrain_steps"] and not settings["pretrained"])
+def train(bundle: str | PathLike | None = None, /, *, recipe: Overlays = (), **options: Any) -> Run:
+    """Train on all but one fold, score that fold, and leave a bundle in ``output_dir``.
+
+    Args:
+        bundle: a bundle's folder or name. Without one, this must be the ``run`` of a config.
+        recipe: overlays, by path or by a name such as ``best``.
+        options: the fields of :class:`capsule_nets.settings.TrainSettings`.
+    """
+    return call(lambda given: run_training(training_settings(given)), bundle, "train.yaml", recipe, options)
 
 
-def given_stem(study: Study, held_out: list[Facts]) -> dict | None:
-    if not (path := study.settings["pretrained"]):
-        return None
-    stem = load_stem(stem_file(path))
-    if seen := study.off_limits(held_out) & set(stem["seen"]):
-        raise InputError(
-            f"{path} was pre-trained on {len(seen)} scans of the held-out people, so the score would not be fair. "
-            "Leave out --pretrained, and each fold pre-trains without them."
-        )
-    return stem
+def cross_validate(bundle: str | PathLike | None = None, /, *, recipe: Overlays = (), **options: Any) -> Run:
+    """Train each unfinished fold in ``output_dir/fold_N``, and pool their scores. A ``fold`` trains only that one."""
+    options = options if bundle is None else {"fold": "all"} | options
+    return call(lambda given: run_folds(training_settings(given, "_cv")), bundle, "train.yaml", recipe, options)
 
 
-def inputs_digest(study: Study) -> str:
-    stem, start = study.settings["pretrained"], study.settings["start_from"]
-    weights = [file_digest(Path(start, "models/model.pt"))] if start else []
-    return study.digest(stem and file_digest(stem_file(stem)), *weights)
-
-
-def load_given_weights(study: Study, network: nn.Module, held_out: list[Facts]) -> set[str]:
-    """Returns the scans that those weights have seen."""
-    seen: set[str] = set()
-    if start := study.settings["start_from"]:
-        load_weights(network, load_tensors(path := Path(start, "models/model.pt")), path)
-        seen.update(read_record(Path(start)).get("seen", ()))
-    if stem := given_stem(study, held_out):
-        load_weights(getattr(network, "stem", network), stem["stem"], stem_file(study.settings["pretrained"]))
-        seen.update(stem["seen"])
-    return seen
-
-
-def train_fold(study: Study, hardware: Hardware, folder: RunFolder) -> None:
-    """Call under the folder's lock."""
-    started, settings = time.monotonic(), study.settings
-    fold = settings["fold"]
-    pool, held_out = study.split(fold)
-    available = few_of(pool, settings["labelled_cases"], settings["seed"], settings["subject_pattern"])
-    training, validation = (
-        set_aside(available, settings["subject_pattern"]) if settings["val_interval"] else (available, [])
+def pretrain(bundle: str | PathLike | None = None, /, *, recipe: Overlays = (), **options: Any) -> Run:
+    """Learn a stem from a folder of scans. In a labelled data set, the people of ``fold`` are left out."""
+    return call(
+        lambda given: run_pretraining(training_settings(given, "_pretrained")), bundle, "train.yaml", recipe, options
     )
-    plan = study.plan(available)
-    parser = recipe_parser(study, training, plan)
-    fitting = Training(parser, hardware, folder)
-    network = fitting.network
-    inferer = checked_inferer(network, plan, hardware, settings["stretch"])
-    if settings["start_from"]:
-        inferer = stored_settings(Path(settings["start_from"]))["inferer"]
-    inference = {"network_def": spelled_out(parser, "network_def"), "inferer": inferer}
-    build(parser, "augmentation"), build(parser, "pose")
-    seen = {each.image_digest for each in available} | load_given_weights(study, network, held_out)
-    if pretrains(settings):
-        seen |= {each.image_digest for each in pretraining_scans(study, fold)}
-    folder.claim(inputs_digest(study), seen=sorted(seen))
-    if folder.is_finished:
-        logger.info("%s is already finished.", folder.path)
-        return
-    if held_out:
-        team.once(write_json)(folder.path / "folds.json", study.folds)
-    if pretrains(settings):
-        pretraining = RunFolder(folder.path / "pretraining", "pretrain", settings)
-        with pretraining.locked():
-            pretrain_fold(study, fold, hardware, pretraining)
-        source = stem_file(pretraining.path)
-        load_weights(network.get_submodule("stem"), load_stem(source)["stem"], source)
-
-    about = {
-        "network": type(network).__name__,
-        "parameters": sum(each.numel() for each in network.parameters()),
-        "training cases": len(training),
-        "split": "fixed" if settings["held_out"] else settings["split"],
-        "fold": fold,
-        "patch": " × ".join(map(str, plan.patch_size)),
-        "hardware": str(hardware) + (f", in each of {team.size()} processes" if team.size() > 1 else ""),
-    }
-    logger.info(", ".join(f"{name}: {value}" for name, value in about.items()))
-    patches = make_patches(parser, training, plan, hardware, folder.spill)
-
-    def batches(step: int) -> tuple[Tensor, Tensor]:
-        batch = patches(step)
-        return batch["image"], batch["label"]
-
-    segmenter = Segmenter([Model(network, plan, build(parser_for(settings | inference), "inferer"), hardware)])
-    validate = partial(validation_dice, [each.case for each in validation], segmenter) if validation else None
-    progress = fitting.fit(batches, validate)
-    write_bundle(folder.path, settings, inference, plan, network)
-    team.once(write_json)(folder.path / "history.json", progress.history)
-    score_cases([each.case for each in held_out], segmenter, folder.path)
-    results = Results()
-    add_fold(results, held_out, fold, folder.path)
-    about |= {"steps": progress.step, "training seconds": round(progress.seconds, 1)}
-    publish(folder, results, [each.case for each in held_out], plan, about)
-    logger.info("%s took %.0f s.", folder.path, time.monotonic() - started)
 
 
-@team.once
-def add_fold(results: Results, held_out: list[Facts], fold: int | str, folder: Path) -> None:
-    gather(results, [each.case for each in held_out], folder)
-    seen = set(read_record(folder)["seen"])
-    results.seen += [each.case.name for each in held_out if each.image_digest in seen]
-    results.folds |= {each.case.name: int(fold) for each in held_out}
-    results.histories[f"fold {fold}"] = read_json(folder / "history.json")
+def recipe_entries(given: Given) -> Config:
+    """Lay the given entries over the train.yaml beside them, in today's format."""
+    beside = read_config(given.folder / "train.yaml") if (given.folder / "train.yaml").is_file() else {}
+    entries = beside | given.entries
+    if (plan := given.folder / "plan.json").is_file() and "checksum" not in read_json(plan):
+        entries = migration.recipe(entries)
+    if entries.pop("plan", None) != beside.get("plan"):
+        raise InputError("plan describes the weights beside the config, and a training makes its own. Set the option.")
+    entries = {key: None if value == f"@plan::{key}" else value for key, value in entries.items()}
+    if start := entries.get("start_from"):
+        entries |= {"start_from": (start := find_model(str(start))), "pretrain_steps": 0}
+        if entries.get("network_def") == beside.get("network_def"):  # One that the user changed stays, and must fit.
+            network = Run(start).inference["network_def"]
+            counts = {key: f"@{key}" for key in ("in_channels", "out_channels") if key in network}
+            entries |= {"network_def": network | counts, "spatial_dims": Run(start).plan.spatial_dims}
+    return entries
 
 
-@entry_point
-def train(given: Settings, config_folder: Path) -> None:
-    """Train on all but one fold, score that fold, and leave a bundle in ``output_dir``."""
-    settings, hardware = training_settings(given, config_folder)
-    folder = RunFolder(Path(settings["output_dir"]), "train", settings)
-    data = open_data_set(settings, layout_of(settings))
-    with folder.locked():
-        train_fold(Study.check(settings, data, with_unlabelled=bool(settings["pretrain_steps"])), hardware, folder)
-    show(folder.path)
+def training_settings(given: Given, suffix: str = "") -> TrainSettings:
+    def validated(entries: Config) -> TrainSettings:
+        return validate(
+            TrainSettings, Given(shared_pipeline() | migration.named_schedule(entries) | entries, given.folder)
+        )
+
+    settings = validated(entries := recipe_entries(given))
+    output = settings.output_dir or Path("runs", settings.bundle_root.resolve().name + suffix)
+    loop = settings.train
+    if type(epochs := loop.trainer.get("max_epochs")) is not int or epochs < 1:
+        raise InputError(f"max_epochs is {epochs!r}. Set it to a whole number above 0; it multiplies the steps.")
+    if settings.minutes and settings.max_steps:
+        raise InputError("--minutes and max_steps both set the steps. Leave one out, or set it to null.")
+    loop.trainer["max_epochs"] = 1
+    if "tracking_uri" in settings.runner:  # MONAI adds a handler that would put all folds into one run.
+        loop.handlers = [
+            each for each in loop.handlers if not isinstance(each, dict) or each.get("_target_") != "MLFlowHandler"
+        ]
+    steps = {"max_steps": settings.max_steps * epochs} if settings.max_steps else {"effort": settings.effort * epochs}
+    settings = settings.model_copy(update=steps | {"output_dir": output})
+    if stored := on_rank_zero(migration.resumed_recipe, output, settings.entries()):
+        logger.info("%s is from an earlier release, and keeps its stored settings.", output)
+        settings = validated(stored | {key: entries[key] for key in entries.keys() & {*ADDED_KEYS, "imports"}})
+    return settings
 
 
-@entry_point
-def cross_validate(given: Settings, config_folder: Path) -> None:
-    """Train each unfinished fold in ``output_dir/fold_N``, and pool their scores. ``--fold N`` trains only that one."""
-    settings, hardware = training_settings(given, config_folder, "_cv")
-    top = RunFolder(Path(settings["output_dir"]), "cross_validate", settings | {"fold": "all"})
-    data = open_data_set(settings, layout_of(settings))
-    check = partial(Study.check, settings, data, with_unlabelled=bool(settings["pretrain_steps"]))
+def checked_data(settings: TrainSettings, *, needs_labels: bool = True) -> TrainingData:
+    on_rank_zero(create_if_missing, settings)
+    start = Run(settings.start_from).plan if settings.start_from else None
+    data = TrainingData.check(settings, start, needs_labels=needs_labels)
+    if len(set(from_each(data.digest))) > 1:
+        raise InputError(f"{settings.dataset_dir} differs between the machines. Give each the same data.")
+    if data.labelled:
+        logger.info("Found %s.", data.head_count(data.labelled))
+    return data
 
-    def fold_folder(fold: int) -> RunFolder:
-        return RunFolder(top.path / f"fold_{fold}", "train", settings | {"fold": fold})
 
-    def run_fold(study: Study, fold: int) -> None:
-        study.settings = settings | {"fold": fold}
-        with (folder := fold_folder(fold)).locked():
-            train_fold(study, hardware, folder)
+def shown(path: Path) -> Run:
+    """Print a finished run's table."""
+    if rank() == 0:
+        print(f"\nReport: {path / 'report.html'}\n{text_table(Run(path).metrics)}", flush=True)
+    return Run(path)
 
-    if settings["fold"] != "all":
-        run_fold(check(), settings["fold"])
-        show(fold_folder(settings["fold"]).path)
-        return
-    with top.locked():
-        study, results = check(), Results()
-        folds = range(len(study.folds))
-        for fold in folds:  # Whatever would stop a later fold stops the run now.
-            fold_folder(fold)
-            given_stem(study, study.split(fold)[1])
+
+def run_training(settings: TrainSettings) -> Run:
+    started, hardware = time.monotonic(), Hardware.choose(settings.device, settings.precision)
+    assert settings.output_dir
+    on_rank_zero(RunFolder(settings.output_dir, "train", settings.as_json()).record)  # Before the slow checks.
+    Fold(checked_data(settings), settings.fold, settings.output_dir, hardware).train(started)
+    return shown(settings.output_dir)
+
+
+def run_folds(settings: TrainSettings) -> Run:
+    hardware = Hardware.choose(settings.device, settings.precision)
+    assert settings.output_dir
+    top = RunFolder(settings.output_dir, "cross_validate", settings.as_json() | {"fold": "all"})
+    on_rank_zero(top.record)
+    data = checked_data(settings)
+    numbers = range(len(data.folds)) if settings.fold == "all" else [int(settings.fold)]
+    folds = [Fold(data, number, top.path / f"fold_{number}", hardware) for number in numbers]
+    if settings.fold != "all":
+        folds[0].train(time.monotonic())
+        return shown(folds[0].path)
+
+    def check_all() -> None:
+        """Whatever would stop a later fold stops the run now."""
         for fold in folds:
-            run_fold(study, fold)
-            if fold == 0:
-                top.claim(inputs_digest(study), seen=team.once(read_record)(top.path / "fold_0")["seen"])
-            add_fold(results, study.split(fold)[1], fold, top.path / f"fold_{fold}")
-        if not top.is_finished:
-            publish_folds(top, study, results, hardware)
-    show(top.path)
+            fold.folder.record()
+            fold.given_stem()
+        if not top.record():
+            top.check([*RESULT_FILES, "folds.json", "LICENSE", "docs/README.md"])
+
+    with entered_on_rank_zero(top.held()):
+        on_rank_zero(check_all)
+        for fold in folds:
+            fold.train(time.monotonic())
+        on_rank_zero(pool_folds, top, folds)
+    return shown(top.path)
 
 
-@team.once
-def publish_folds(top: RunFolder, study: Study, results: Results, hardware: Hardware) -> None:
-    """The top folder is a bundle too. It holds fold 0's model, and ``--ensemble true`` uses every fold's."""
-    first = top.path / "fold_0"
-    model, stored = Model.load(first, hardware), stored_settings(first)
-    inference = {key: stored[key] for key in ("network_def", "inferer")}
-    write_bundle(top.path, study.settings | {"fold": 0}, inference, model.plan, model.network)
-    write_json(top.path / "folds.json", study.folds)
-    runs = [read_json(top.path / f"fold_{fold}/metrics.json")["run"] for fold in range(len(study.folds))]
-    by_name = {name: [run[name] for run in runs] for name in runs[0]}
+def pool_folds(top: RunFolder, folds: list[Fold]) -> None:
+    """Make the top folder a bundle of fold 0's model, with the scores of all. ``ensemble`` uses every fold's model."""
+    first, data = folds[0], folds[0].data
+    seen = {key: value for key, value in read_record(first.path).items() if key.startswith("seen")}
+    top.claim(first.inputs_digest(), **seen)
+    if top.is_finished and Run(top.path).weights.is_file():
+        return
+    parts = [path for pattern in (*BUNDLE_PARTS, "folds.json") for path in first.path.glob(pattern)]
+    top.write({path.relative_to(first.path).as_posix(): path.read_bytes() for path in parts})
+    results = Results(data.subjects, data.settings.tolerance)
+    for fold in folds:
+        fold.add_results(results)
+    runs = [Run(fold.path).metrics["run"] for fold in folds]
+    by_name = {name: [run.get(name) for run in runs] for name in runs[0]}
     about = {name: values[0] if len(set(values)) == 1 else values for name, values in by_name.items()}
-    publish(top, results, [each.case for each in study.labelled], model.plan, about)
+    plan = Run(first.path).plan
+    top.finish(publish(top, results, plan, about, plan_rows(plan)))
+
+
+def run_pretraining(settings: TrainSettings) -> Run:
+    hardware = Hardware.choose(settings.device, settings.precision)
+    assert settings.output_dir
+    folder = RunFolder(settings.output_dir, "pretrain", settings.as_json())
+    on_rank_zero(folder.record)
+    data = checked_data(settings, needs_labels=False)
+    split = data.split(settings.fold)
+    pretrain_stem(
+        Recipe.planned(data, split.available or split.images, hardware, None), split.images, folder, data.digest()
+    )
+    if rank() == 0:
+        print(f"\nDone. To start from these weights, train with --pretrained {folder.path}", flush=True)
+    return Run(folder.path)

@@ -1,6 +1,5 @@
 # EM-routing SegCaps: matrix capsules. Put it after train.yaml.
-max_steps: 1200
-batch_size: 8
+effort: 0.4
 learning_rate: 0.005
 network_def:
   _target_: capsule_nets.EMSegCaps2D

@@ -1,0 +1,1 @@
+"""Dynamic and EM routing, and faster forms of convolution. Each is tested against its definition."""

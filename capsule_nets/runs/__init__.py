@@ -1,0 +1,1 @@
+"""The run folder: its configs, its record, and the formats of earlier releases."""

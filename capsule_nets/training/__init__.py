@@ -1,0 +1,1 @@
+"""Planning a recipe, and fitting a network to it."""

@@ -1,0 +1,1 @@
+"""Training patches and their augmentation, and the corruptions of the robustness study."""

@@ -1,0 +1,1 @@
+"""Reading and writing files: formats, labels, masks and output folders."""
