@@ -138,7 +138,7 @@ def main(arguments: list[str] | None = None) -> None:
     # argparse would take the value of an option that it does not know for a folder, so those are set aside first.
     known = {"--help", "--output", "--output_dir", "--model", "--recipe", "--minutes", "--tolerance"}
     is_open = words[:1] and words[0] in ("check", "train", "cross-validate", "predict", "evaluate", "score")
-    own, others, owner = [], [], None
+    own, others, owner = list[str](), list[str](), None
     for word in words:
         if word.startswith("--"):
             owner = others if is_open and word.split("=")[0] not in known else own

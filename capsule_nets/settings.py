@@ -52,7 +52,7 @@ class Settings(Strict):
     precision: Annotated[Literal["auto", "fp32", "bf16"], Field(description="auto or fp32 or bf16")] = "auto"
     overlap: Annotated[float, Field(ge=0, le=0.95, description="a number from 0 to 0.95")] = 0.25
     variables: dict[str, Any] = {}  # A user's own entries, to which others refer.
-    runner: dict[str, Any] = Field({}, exclude=True)  # What MONAI adds: the metadata, and tracking.
+    runner: dict[str, Any] = Field(default={}, exclude=True)  # What MONAI adds: the metadata, and tracking.
 
     create_dataset: Component | None = None  # Called with dataset_dir when that folder is missing.
     channels: Names | None = None
@@ -63,7 +63,9 @@ class Settings(Strict):
     analyze_masks: Flag = False
     subject_pattern: str | None = None
     held_out: Names = []
-    patch_sizes: dict[Literal["compact", "paper"], Patch] = Field({}, description="patches for compact and paper")
+    patch_sizes: dict[Literal["compact", "paper"], Patch] = Field(
+        default={}, description="patches for compact and paper"
+    )
 
     @property
     def imports(self) -> dict[str, Any]:

@@ -62,7 +62,10 @@ def directed(points: np.ndarray, others: np.ndarray, reach: float, tolerance: fl
     tree, workers = KDTree(others, balanced_tree=False), torch.get_num_threads() if len(points) > 10_000 else 1
     distances = tree.query(points, distance_upper_bound=reach + tolerance, workers=workers)[0]
     far = np.flatnonzero(np.isinf(distances))
-    within, sample = np.count_nonzero(distances <= tolerance + 1e-6), np.random.default_rng(0).permutation(far)[:MOST_FAR_POINTS]
+    within, sample = (
+        np.count_nonzero(distances <= tolerance + 1e-6),
+        np.random.default_rng(0).permutation(far)[:MOST_FAR_POINTS],
+    )
     sampled = tree.query(points[sample], workers=workers)[0]
     if len(sample) == len(far):
         distances[sample] = sampled

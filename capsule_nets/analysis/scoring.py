@@ -72,7 +72,7 @@ def unscored(folder: OutputFolder, cases: Sequence[Fingerprint]) -> list[Fingerp
 def store_scores(folder: OutputFolder, each: Fingerprint, contents: dict[str, bytes], scores: list[Score]) -> None:
     """Store a case's scores beside its mask as soon as they are known, so that a crash loses one case."""
     by_label = {label: [None if np.isnan(value) else value for value in rest] for _, label, *rest in scores}
-    named = {**contents, "_scores.json": json_text(by_label)}
+    named: dict[str, bytes | str] = {**contents, "_scores.json": json_text(by_label)}
     folder.write({f"predictions/{each.case.name}{suffix}": content for suffix, content in named.items()})
 
 

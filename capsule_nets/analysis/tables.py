@@ -93,9 +93,8 @@ class Comparison:
         )
 
     def difference(self, measure: str, label: str, first: str, second: str) -> dict:
-        return paired_difference(
-            *(self.runs[name].by_case(measure, label, self.cases) for name in (first, second)), self.subjects
-        )
+        before, after = (self.runs[name].by_case(measure, label, self.cases) for name in (first, second))
+        return paired_difference(before, after, self.subjects)
 
     def tables(self) -> Iterator[tuple[str, Rows]]:
         first, *others = self.runs

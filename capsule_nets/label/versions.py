@@ -88,7 +88,7 @@ class Versions:
             raise InputError(f"{folder} holds versions of other weights or classes than these. Set --output.")
 
     def ledger(self) -> dict:
-        empty = {"original": self.origin, "served": ORIGINAL if self.has_weights else None, "rounds": []}
+        empty: dict = {"original": self.origin, "served": ORIGINAL if self.has_weights else None, "rounds": []}
         return read_json(path) if (path := self.folder / "versions.json").is_file() else empty
 
     def names(self) -> list[str]:
@@ -148,7 +148,7 @@ class Versions:
         """Train a new version from the served one. It is served only if it is better on people new to both."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
-            ledger = self.ledger() | {"failure": None}
+            ledger: dict = self.ledger() | {"failure": None}
             run = next(path for k in range(1, 10**6) if not (path := self.folder / f"version_{k}").exists())
             try:
                 outcome = {"version": run.name, "from": ledger["served"]} | self.train_version(submitted, run, recipe)
@@ -173,8 +173,8 @@ class Versions:
         )
         held_out = validation_cases(cases, Run(start).knows(cases, None)) if start else []
         names = [each.case.name for each in held_out]
-        options = FINE_TUNING | recipe | {"device": self.device, "fold": 0 if names else "all", "held_out": names}
-        options |= {"lr_scheduler": shared["lr_scheduler"]}
+        options = dict(FINE_TUNING | recipe, device=self.device, fold=0 if names else "all", held_out=names)
+        options["lr_scheduler"] = shared["lr_scheduler"]
         options["train"] = shared["train"] | {"handlers": [StepCounter(self.folder / ".progress")]}
         run = train(start or self.original, start_from=start, dataset_dir=folder, output_dir=folder, **options)
         if not start or not held_out:

@@ -27,7 +27,9 @@ def convolve_densely(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
     return function(features, weight.flatten(2, 3).flatten(0, 1), conv.bias, conv.stride, conv.padding)
 
 
-def in_safe_precision(convolution: Callable[[Tensor], Tensor], conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
+def in_safe_precision(
+    convolution: Callable[[Tensor], Tensor], conv: nn.modules.conv._ConvNd, features: Tensor
+) -> Tensor:
     """Apply ``conv`` in fp32 where its kernel is wider than the grid.
 
     There, oneDNN's bf16 gradient of the weights is wrong, or reads memory that is not its own (torch 2.13, AVX-512).

@@ -49,6 +49,7 @@ class Plan:
     turn_share: float = 0.0
     degrees: float = 0.0
     zoom: float = 0.0
+    contrast: float = 0.0
     artifact_shares: dict[str, float] = field(default_factory=dict)
     foreground_share: float = 0.5
     batch_size: int = 2
@@ -100,7 +101,8 @@ class Plan:
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
         numbered = {key: {int(k): v for k, v in stored[key].items()} for key in ("labels", "label_aliases")}
         fields = {key: value for key, value in stored.items() if key != "checksum"}
-        return cls(**fields | numbered | {"layout": Layout(**stored["layout"])})
+        fields.update(numbered, layout=Layout(**stored["layout"]))
+        return cls(**fields)
 
 
 def checksum(stored: dict[str, Any]) -> str:

@@ -160,7 +160,7 @@ class TrainingData:
             set_aside(available, settings.subject_pattern) if settings.val_interval else (available, [])
         )
         everyone = subjects_of(self.labelled + self.unlabelled, settings.subject_pattern) if self.unlabelled else {}
-        scored = {everyone.get(name) for name in names}
+        scored = {everyone[name] for name in names & everyone.keys()}
         strangers = [e for e in self.unlabelled if everyone[e.case.name] not in scored and e.image_digest not in copies]
         return Split(training, validation, held_out, available, pool + strangers)
 

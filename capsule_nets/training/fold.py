@@ -92,7 +92,9 @@ class Fold:
             if "plan" in record:
                 recipe = Recipe(settings, Plan.from_json(record["plan"]), split.available, self.hardware)
             else:
-                recipe = Recipe.planned(self.data, split.available, self.hardware, self.start and self.start.plan)
+                recipe = Recipe.planned(
+                    self.data, split.available, self.hardware, self.start.plan if self.start else None
+                )
             model_config, preparing = recipe.model_config(), time.monotonic()
             prepared = recipe.prepare(split.training, recipe.store(spill))
             if settings.minutes and "plan" not in record:

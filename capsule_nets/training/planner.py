@@ -172,11 +172,17 @@ class Planner:
         has_no_direction = self.is_thick and {0, 1, 2} - {self.axis} <= set(axes)
         chosen["degrees"] = 180.0 if has_no_direction else 30 * strength
         # The fewer the cases, the more often each is seen, and the more it needs to vary.
-        chosen["turn_share"] = round(float(np.clip(0.9 - 0.2 * math.log10(len(self.cases)), 0.4, 0.8)), 2)
+        scarcity = float(np.clip(0.9 - 0.2 * math.log10(len(self.cases)), 0.4, 0.8))
+        chosen["turn_share"] = round(scarcity, 2)
+        chosen["contrast"] = round(
+            0.05 * strength if chosen["modality"] == "CT" else (0.5 * scarcity - 0.07) * strength, 2
+        )
         chosen["zoom"] = round(min(label_rules.size_spread(self.anatomy) * math.sqrt(strength), 0.4), 2)
         # Averaging over sizes that training has seen steadies the mask, and a small box makes it cheap.
         averages = self.locates and strength and self.region.prod() * 2 ** len(axes) <= MOST_RESCALED_VOXELS
-        chosen["refine_scales"] = [round((1 + 0.75 * chosen["zoom"]) ** k, 2) for k in (-1, 0, 1)] if averages else [1.0]
+        chosen["refine_scales"] = (
+            [round((1 + 0.75 * chosen["zoom"]) ** k, 2) for k in (-1, 0, 1)] if averages else [1.0]
+        )
         shares = ARTIFACT_SHARES[chosen["modality"]] | (
             {"spike": 0.05} if strength > 1 and chosen["modality"] == "MRI" else {}
         )

@@ -77,8 +77,8 @@ class Recipe:
 
     def check_grids(self, cases: Sequence[Fingerprint]) -> None:
         problems = Problems()
-        for step in steps_of(build(self.parser(), "preprocessing")):
-            for each in cases if isinstance(step, Resampled) else ():
+        for step in [step for step in steps_of(build(self.parser(), "preprocessing")) if isinstance(step, Resampled)]:
+            for each in cases:
                 with problems.collected():
                     step.shape_of(each.case.images[0], each.shape, each.spacing)
         problems.raise_if_any("Nothing was trained.")

@@ -73,7 +73,9 @@ class Trainer:
         # Only a loss that knows capsules can use more than the logits.
         self.takes_label = "label" in inspect.signature(self.network.forward).parameters and hasattr(self.loss, "terms")
         accepted = {*inspect.signature(SupervisedTrainer).parameters, "_target_", "_mode_"}
-        if parser["train::trainer::_target_"] == "SupervisedTrainer" and (odd := parser["train::trainer"].keys() - accepted):
+        if parser["train::trainer::_target_"] == "SupervisedTrainer" and (
+            odd := parser["train::trainer"].keys() - accepted
+        ):
             raise InputError(f"There is no setting --train::trainer::{min(odd)} here. Remove it.")
         self.make_engine, self.inferer = build(parser, "train::trainer"), build(parser, "train::inferer")
 

@@ -148,6 +148,6 @@ def validate(kind: type[Kind], given: Given) -> Kind:
             f"--{objects[0]} holds an object, which cannot be stored with the run. Write it with _target_."
         )
     try:
-        return kind(**values | text | {"variables": variables, "runner": runner})
+        return kind.model_validate(values | text | {"variables": variables, "runner": runner})
     except ValidationError as error:
         raise refusal(kind, error, values | text) from error

@@ -27,7 +27,9 @@ def make_folds(
         return [named_cases(cases, held_out, "held_out")]
     if split not in ("subject", "paper"):
         if not Path(split).is_file():
-            raise InputError(f"--split is {split!r}. Set it to subject or paper, or to a folds.json or splits_final.json.")
+            raise InputError(
+                f"--split is {split!r}. Set it to subject or paper, or to a folds.json or splits_final.json."
+            )
         return stored_folds(cases, Path(split))
     order = {each.case.name: place for place, each in enumerate(cases)}
     units = sorted(copies, key=lambda unit: order[unit[0].case.name])

@@ -61,7 +61,7 @@ def find_scans(root: Path) -> Iterator[Path]:
 
     A pair of files is its header. A DICOM series is its folder or, beside other series, its first file.
     """
-    visited, folders, links = set(), [root], []
+    visited, folders, links = set(), [root], list[Path]()
     while folders or links:
         folder = (folders or links).pop(0)  # Links come last, so that a scan is named by its real place.
         if (real := os.path.realpath(folder)) in visited or Path(real) in Path(os.path.realpath(root)).parents:

@@ -79,6 +79,6 @@ def on_grid_of_image(label: Scan, image: Scan, *, may_be_cropped: bool = False) 
             return fitted(image)
     if has_axes_of(theirs := as_in_itk(image)):
         with suppress(InputError):
-            back = orientations.ornt_transform(axes_in_itk(image), np.array(SAME_AXES))
+            back = orientations.ornt_transform(np.array(SAME_AXES), axes_in_itk(image))
             return orientations.apply_orientation(fitted(theirs), back)
     return fitted(image)

@@ -52,7 +52,7 @@ def read_scan(path: Path) -> Scan:
 def with_channels_first(scan: Scan) -> Scan:
     """Check a scan whose channels follow its axes of space, as files have them, and move them to the front."""
     path = scan.path
-    voxels = scan.voxels.reshape(scan.voxels.shape + (1,) * (3 - scan.voxels.ndim))
+    voxels: np.ndarray = scan.voxels.reshape(scan.voxels.shape + (1,) * (3 - scan.voxels.ndim))
     if sum(n > 1 for n in voxels.shape[3:]) > 1 or voxels.dtype.kind not in "buif":
         raise InputError(f"{path} holds {voxels.dtype} of size {voxels.shape}. Save one real-valued volume a channel.")
     if not np.isfinite(scan.affine).all() or np.linalg.matrix_rank(scan.affine[:3, :3]) < 3:

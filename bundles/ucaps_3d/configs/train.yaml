@@ -85,7 +85,7 @@ augmentation:
   _target_: Compose
   _disabled_: $not @augment
   transforms:
-    - {_target_: RandAdjustContrastd, keys: image, prob: 0.3, gamma: [0.75, 1.35], retain_stats: true}
+    - {_target_: RandAdjustContrastd, keys: image, prob: 0.4, gamma: [0.7, 1.45], retain_stats: true}
     - _target_: RandScaleIntensityd
       _disabled_: $@plan::modality != 'colour'
       keys: image
@@ -94,7 +94,7 @@ augmentation:
       channel_wise: true
     - _target_: capsule_transforms.RandomArtifact
       shares: "@plan::artifact_shares"
-      contrast: $(0.05 if @plan::modality == 'CT' else 0.15) * @augment
+      contrast: "@plan::contrast"
 
 # Runs the network over a scan.
 inferer:
