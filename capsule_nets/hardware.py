@@ -9,6 +9,7 @@ import torch
 from monai.networks.nets import BasicUNet
 from torch import distributed, nn
 
+from capsule_nets.ops.convolution import CONVOLUTIONS
 from capsule_transforms.errors import InputError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -34,19 +35,23 @@ class Hardware:
         return cls(chosen, precision == "bf16" or (precision == "auto" and has_fast_bf16(chosen)))
 
     def place(self, network: nn.Module) -> nn.Module:
-        """The baseline gets the layout that our networks have. Others might not work in it."""
+        """The baseline gets the layout and the convolutions that our networks have. Others might not work so."""
         if type(network) is BasicUNet and self.device.type == "cpu":
             is_3d = isinstance(network.final_conv, nn.Conv3d)
             network.to(memory_format=torch.channels_last_3d if is_3d else torch.channels_last)  # type: ignore[call-overload]
+            for conv in (each for each in network.modules() if type(each) in (nn.Conv2d, nn.Conv3d)):
+                conv.__class__ = CONVOLUTIONS[2 + is_3d]
         return network.to(self.device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def __str__(self) -> str:
-        is_cuda = self.device.type == "cuda"
+        is_cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         name = (
-            torch.cuda.get_device_name(self.device) if is_cuda else f"{self.device}, {torch.get_num_threads()} threads"
+            torch.cuda.get_device_name(self.device)
+            if is_cuda
+            else f"{self.device}, {threads} thread{'s' * (threads > 1)}"
         )
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from capsule_nets.ops import spectral
+from capsule_nets.ops import spectral, winograd
 from capsule_nets.ops.routing import is_exporting
 
 
@@ -56,6 +56,10 @@ def convolve_slab(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
     return in_safe_precision(lambda slab: function(slab, *arguments), conv, features)
 
 
+def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
+    return result if bias is None else result.add_(bias.view(-1, *[1] * (result.ndim - 2)))
+
+
 def convolve(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
     """Compute ``conv(features)``, for a kernel that is centred and alike on all axes."""
     own = super(FastestForm, conv).forward if isinstance(conv, FastestForm) else conv
@@ -69,9 +73,10 @@ def convolve(conv: nn.modules.conv._ConvNd, features: Tensor) -> Tensor:
     is_dense = conv.stride[0] == 1
     if is_dense and conv.kernel_size[0] == 1:  # Torch's gradient would have the channels first, and slow all below.
         return functional.linear(features.movedim(1, -1), conv.weight.flatten(1), conv.bias).movedim(-1, 1)
+    if is_dense and winograd.is_faster(features, conv.weight, conv.dilation[0]):
+        return with_bias(winograd.WinogradConvolution.apply(features, conv.weight), conv.bias)
     if is_dense and spectral.is_faster(features, conv.weight, conv.dilation[0]):
-        result = spectral.SpectralConvolution.apply(features, conv.weight, conv.dilation[0])
-        return result if conv.bias is None else result.add_(conv.bias.view(-1, *[1] * (result.ndim - 2)))
+        return with_bias(spectral.SpectralConvolution.apply(features, conv.weight, conv.dilation[0]), conv.bias)
     if len(features) == 1 and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu"):
         padding = list(map(int, conv.padding))
         # For one small scan, torch would choose a form that is several times slower.

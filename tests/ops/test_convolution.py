@@ -1,12 +1,17 @@
 """Each faster or leaner form of a layer against the plain one."""
 
+from copy import deepcopy
+from functools import partial
+
 import pytest
 import torch
 from helpers import relative_error
+from monai.networks.nets import BasicUNet
 from torch import nn
 
 from capsule_nets import ConvCapsule
-from capsule_nets.ops import slabs, spectral
+from capsule_nets.hardware import Hardware
+from capsule_nets.ops import slabs, spectral, winograd
 from capsule_nets.ops.convolution import convolve, make_safe
 
 
@@ -28,6 +33,35 @@ def test_spectral_convolution(monkeypatch, shape, kernel, dilation, values_at_on
     features = torch.randn(shape[0], 3, *shape[1:])
     results = (with_gradients(function, conv, features) for function in (lambda x: convolve(conv, x), conv))
     assert max(relative_error(*pair) for pair in zip(*results)) < 1e-5
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [((2, 8, 5, 9, 7), 16), ((1, 24, 53, 4, 6), 32), ((3, 16, 1, 2, 3), 16), ((5, 8, 17, 22), 48), ((1, 40, 3, 1), 16)],
+)
+def test_winograd_convolution(monkeypatch, request, shape, outputs, threads):
+    monkeypatch.setattr(winograd, "FEWEST_TILES", 0)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    conv, features = (nn.Conv2d if len(shape) == 4 else nn.Conv3d)(shape[1], outputs, 3, 1, 1), torch.randn(shape)
+    ours, plain = (with_gradients(function, conv, features) for function in (lambda x: convolve(conv, x), conv))
+    assert "Winograd" in ours[0].grad_fn.next_functions[0][0].name()
+    assert max(relative_error(*pair) for pair in zip(ours, plain)) < 1e-5
+
+
+def test_winograd_keeps_a_nan_to_its_own_scan():
+    conv, features = nn.Conv3d(8, 16, 3, 1, 1), torch.randn(2, 8, 4, 16, 16)
+    features[0] = torch.nan
+    assert winograd.is_faster(features, conv.weight, 1)
+    assert relative_error(convolve(conv, features)[1], conv(features)[1]) < 1e-5
+
+
+def test_the_baseline_gets_the_same_convolutions():
+    plain, image = BasicUNet(2, 1, 2, (16,) * 6, norm="batch"), torch.randn(2, 1, 32, 48)
+    placed = Hardware.choose("cpu", "fp32").place(deepcopy(plain))
+    assert "Winograd" in placed.conv_0.conv_1.conv(torch.randn(2, 16, 32, 48)).grad_fn.next_functions[0][0].name()
+    assert relative_error(placed(image), plain(image)) < 1e-4
 
 
 def test_the_published_stem_is_spectral_in_both_precisions():
