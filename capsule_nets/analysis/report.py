@@ -82,7 +82,7 @@ def text_table(summary: Mapping) -> str:
 def draw_curves(histories: Histories) -> list[tuple[str, str]]:
     """Draw a figure for each logged quantity, with the validation Dice first."""
     names = list(dict.fromkeys(name for history in histories.values() for row in history for name in row))[1:]
-    figures: list[str] = []
+    figures: list[tuple[str, str]] = []
     for name in sorted(names, key=lambda name: name != "validation_dice"):
         title = name.replace("_", " ") + " loss" * (name not in ("loss", "learning_rate", "validation_dice"))
         figure = new_figure(3.6, 2.5)

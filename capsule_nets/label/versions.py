@@ -173,7 +173,7 @@ class Versions:
         )
         held_out = validation_cases(cases, Run(start).knows(cases, None)) if start else []
         names = [each.case.name for each in held_out]
-        options = dict(FINE_TUNING | recipe, device=self.device, fold=0 if names else "all", held_out=names)
+        options: dict = dict(FINE_TUNING | recipe, device=self.device, fold=0 if names else "all", held_out=names)
         options["lr_scheduler"] = shared["lr_scheduler"]
         options["train"] = shared["train"] | {"handlers": [StepCounter(self.folder / ".progress")]}
         run = train(start or self.original, start_from=start, dataset_dir=folder, output_dir=folder, **options)

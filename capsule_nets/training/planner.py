@@ -18,7 +18,7 @@ from capsule_transforms.io.labels import class_indices
 from capsule_transforms.preprocessing.familiarity import sizes
 
 BATCH_PIXELS = 8 * 96**2
-STEPS = {3: 1600, 2: 3000}  # By the network's dimensions, for a few classes whose region fits one batch.
+STEPS = {3: 1300, 2: 1800}  # By the network's dimensions, for one class whose region fits one batch.
 MOST_MIRRORED_VOXELS, MOST_RESCALED_VOXELS = 2**23, 2**20
 ARTIFACT_SHARES = {
     "MRI": {"shading": 0.08, "motion": 0.04, "gibbs": 0.02, "ghosting": 0.02, "noise": 0.04},
@@ -154,10 +154,12 @@ class Planner:
         batch = 2 if dims == 3 else int(np.clip(BATCH_PIXELS // math.prod(patch), 2, 16))
         batch_voxels = math.prod(patch) * self.decide("batch_size", batch, inherits=False)
         batches = max(self.region.prod() / batch_voxels, 1) if dims == 3 else 1
-        work = float(np.clip(math.sqrt(max(classes / 3, 1) * math.sqrt(batches)), 1, 4))
-        steps = max(round(STEPS[dims] * work * self.settings.effort / 10) * 10, 1)
-        reason = f"{STEPS[dims]} for a {dims}D network, × {work:.1f} for the classes and their region"
-        self.decide("max_steps", steps, f"{reason}, × {self.settings.effort:g} effort", inherits=False)
+        work = min(float(classes * batches) ** 0.25, 4)
+        locating = 1 + self.locates / 4  # Coarse patches take about a fifth of the steps.
+        factors = {"the classes and their region": work, "locating": locating, "the effort": self.settings.effort}
+        steps = max(int(float(f"{STEPS[dims] * math.prod(factors.values()):.2g}")), 1)
+        parts = [f"× {factor:.3g} for {cause}" for cause, factor in factors.items() if factor != 1]
+        self.decide("max_steps", steps, ", ".join([f"{STEPS[dims]} for a {dims}D network", *parts]), inherits=False)
 
     def plan_augmentation(self) -> None:
         strength, chosen, names = float(self.settings.augment), self.chosen, self.meaning["labels"]

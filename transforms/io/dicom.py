@@ -22,7 +22,7 @@ Frame = tuple[Path, np.ndarray, np.ndarray]  # Its file, its voxels [X, Y, 1, ch
 
 def volumes_in(folder: Path) -> list[list[Path]]:
     """Group a folder's files by volume. Reports and contours are left out, and so are localisers beside a volume."""
-    volumes, extras = defaultdict[tuple, list[Path]](list), defaultdict[tuple, list[Path]](list)
+    volumes, extras = defaultdict[object, list[Path]](list), defaultdict[object, list[Path]](list)
     for path in filter(files.is_dicom, files.visible(folder)):
         if files.is_dead_link(path):
             raise InputError(f"{path} is missing: it is a link that leads nowhere. Restore it.")
