@@ -1,4 +1,4 @@
-# MONAI's BasicUNet under the capsule networks' recipe, at about their time a step.
+# MONAI's BasicUNet under the capsule networks' recipe, narrowed for a laptop as they are.
 spatial_dims: "@plan::spatial_dims"
 network_def:
   _target_: BasicUNet
