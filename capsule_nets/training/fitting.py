@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
@@ -76,7 +77,8 @@ class Fitting:
         writer = None if rank() else self.attach_loggers(engine, first)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self.after_step)
         name, self.saved_at = self.folder.path.name, time.monotonic()
-        self.bar = tqdm(desc=name, total=self.steps, initial=first, unit="step", mininterval=1, disable=rank() > 0)
+        pause = 1 if sys.stderr.isatty() else 30  # A log file keeps every redrawn bar.
+        self.bar = tqdm(desc=name, total=self.steps, initial=first, unit="step", mininterval=pause, disable=rank() > 0)
         try:
             engine.run()
         finally:

@@ -34,7 +34,7 @@ class Given:
 
 def read_config(path: Path) -> Config:
     try:
-        return dict(ConfigParser.load_config_file(path))
+        return dict(ConfigParser.load_config_file(path) or {})
     except (ValueError, TypeError, yaml.YAMLError) as error:
         raise InputError(f"{path} is no YAML or JSON config: {' '.join(str(error).split())}") from error
 

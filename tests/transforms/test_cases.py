@@ -7,6 +7,7 @@ from helpers import SHARED, decathlon, needs_shared
 
 from capsule_transforms import InputError
 from capsule_transforms.datasets.cases import Case, Layout, find_inputs
+from capsule_transforms.datasets.description import parse_labels
 from capsule_transforms.datasets.fingerprint import Fingerprint
 from capsule_transforms.datasets.folds import make_folds, set_aside
 from capsule_transforms.datasets.layouts import find_data_set
@@ -85,6 +86,10 @@ def test_dataset_json_as_windows_saves_it(tmp_path, encoding):
     path.write_bytes(text.replace("\n", "\r\n").replace("/", "\\\\").encode(encoding))
     data = find_data_set(tmp_path, Layout())
     assert (data.labelled, data.labels) == (clean.labelled, {0: "fond", 1: "tête"})
+
+
+def test_label_values_may_have_a_decimal_point():
+    assert parse_labels({"background": 0.0, "liver": 10.0}, "dataset.json") == {0: "background", 10: "liver"}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from helpers import (
     ROOT,
     SHARED,
     blocks,
+    dice,
     hidden_ball,
     metrics_of,
     needs_shared,
@@ -29,6 +30,7 @@ from helpers import (
 )
 
 from capsule_nets.workflows import Segmenter
+from capsule_transforms.io.images import digest
 
 NAMES = [*sorted(path.parent.name for path in BUNDLES.glob("*/configs")), "a run"]
 WITHOUT_US = """
@@ -52,6 +54,7 @@ def test_metadata(bundle):
     monai.bundle.verify_metadata(str(bundle / "configs/metadata.json"), str(schema))
 
 
+@pytest.mark.parametrize("bundle", [*NAMES, "ucaps_3d/cardiac"], indirect=True)
 def test_the_zoos_checks(bundle):
     configs, about = bundle / "configs", read(bundle / "configs/metadata.json")
     # What the zoo's verify_bundle.py asks besides MONAI's commands.
@@ -146,6 +149,14 @@ def test_the_shipped_weights_are_small_and_leave_no_claim_in_a_run(trained):
     sizes = [path.stat().st_size for path in BUNDLES.glob("**/models/model.pt")]
     assert len(sizes) >= 5 and sum(sizes) < 25e6
     assert "Hippocampus" not in (trained / "configs/metadata.json").read_text()
+
+
+@needs_shared
+def test_the_cardiac_weights_find_the_atrium_of_a_person_that_they_have_not_seen():
+    folder, segmenter = SHARED / "data/Task02_Heart", Segmenter.load("ucaps_3d/cardiac")
+    scan = segmenter.read(folder / "imagesTr/la_018.nii.gz")
+    assert digest(scan.to_ras().voxels) not in read(BUNDLES / "ucaps_3d/cardiac/run.json")["seen"]
+    assert dice(segmenter(scan), voxels_of(folder / "labelsTr/la_018.nii.gz")) > 0.9
 
 
 @needs_shared

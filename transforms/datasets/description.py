@@ -28,7 +28,8 @@ def parse_labels(labels: Any, source: object) -> dict[int, str]:
     try:
         pairs = list(labels.items())
         by_value = all(re.fullmatch(r"\s*\d+\s*", str(key)) for key, _ in pairs)
-        parsed = {int(str(key if by_value else value)): str(value if by_value else key) for key, value in pairs}
+        named = pairs if by_value else [(value, name) for name, value in pairs]
+        parsed = {int(str(value).removesuffix(".0")): str(name) for value, name in named}
     except (AttributeError, ValueError) as error:
         raise InputError(f"{source}: give each label one whole number. Regions are not supported.") from error
     names = [name.strip().lower() for name in parsed.values()]

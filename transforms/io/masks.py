@@ -14,8 +14,8 @@ from capsule_transforms.io.files import is_picture
 from capsule_transforms.io.scans import Scan
 
 MASK_SUFFIX, PROBABILITY_SUFFIX = "_seg.nii.gz", "_prob.nii.gz"
-# Okabe and Ito's colours come first, since they can be told apart with any colour vision.
-CLASS_COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2", "#9467bd", "#8c564b")
+# After Okabe and Ito, for any colour vision. A strong blue comes first, since it shows on photographs of tissue too.
+CLASS_COLOURS = ("#00aaff", "#e69f00", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2", "#9467bd", "#8c564b")
 NIFTI_GEOMETRY = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
