@@ -25,7 +25,8 @@ REPEATS = 5
 def from_config(bundle: str, config: str, channels: int) -> nn.Module:
     path = files("capsule_bundles") / bundle / "configs" / f"{config}.yaml"
     entry = {"network_def": ConfigParser.load_config_file(str(path))["network_def"]}
-    return ConfigParser(entry | {"in_channels": channels, "out_channels": 3}).get_parsed_content("network_def")
+    shape = {"in_channels": channels, "out_channels": 3, "spatial_dims": 3, "width": 16}
+    return ConfigParser(entry | shape).get_parsed_content("network_def")
 
 
 class PlainLayer(nn.Module):

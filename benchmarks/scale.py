@@ -54,7 +54,7 @@ def large_scans(root: Path) -> None:
     for slices in (60, 600):
         write_body(data := root / f"body_{slices}", slices)
         size, run = f"512 x 512 x {slices}, {CLASSES} classes", root / f"body_run_{slices}"
-        recipe = {"fold": "all", "channels": "[CT]", "max_steps": 20, "patch_size": "[64,64,64]"}
+        recipe = {"fold": "all", "channels": "[CT]", "max_steps": 20}
         measure(f"{size}: check, prepare, 20 steps", "train.yaml", dataset_dir=data, output_dir=run, **recipe)
         scoring = {"bundle_root": run, "output_dir": run / "scores", "include_seen": True}
         measure(f"{size}: check, segment, score, report", "evaluate.yaml", dataset_dir=data, **scoring)

@@ -5,14 +5,16 @@ import re
 import shlex
 import shutil
 import textwrap
+from itertools import pairwise
 from pathlib import Path
 
 import fire
 import monai.bundle
+import numpy as np
 import yaml
 from helpers import BUNDLES, ROOT, blocks, decathlon, metrics_of, run, save
 
-from capsule_nets import settings
+from capsule_nets import cli, settings
 
 
 def examples(page, language):
@@ -20,14 +22,16 @@ def examples(page, language):
     return [textwrap.dedent(text) for text in found]
 
 
-def test_python_page(trained, tmp_path, monkeypatch):
+def test_python_page(data, trained, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/a").symlink_to(trained)
+    (tmp_path / "my_data").symlink_to(data)
     save(tmp_path / "scan.nii.gz", blocks(50)[0])
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(examples("python.md", "python")), names)
+    exec("\n".join(examples("python.md", "python")).replace("max_steps=200", "max_steps=2"), names)
     assert (names["mask"] == blocks(50)[1]).mean() > 0.98
+    assert np.array_equal(names["found"].mask, names["mask"])
     assert set(names["loss"].terms) == {"cross_entropy", "dice", "margin", "reconstruction"}
 
 
@@ -50,7 +54,7 @@ def test_the_documented_options_exist():
     pages = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("options.md", "robustness.md"))
     named = set(re.findall(r"`--(\w+)", pages))
     assert len(named) > 40
-    assert named - {"config_file"} <= {
+    assert named - {"config_file", "model", "recipe"} <= {
         key for kind in vars(settings).values() for key in getattr(kind, "model_fields", ())
     }
 
@@ -65,34 +69,37 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def shortened(arguments):
+def shortened(words):
     """As printed, but for two steps on small patches, and under one rotation and one artifact."""
-    configs = arguments[arguments.index("--config_file") + 1] if "--config_file" in arguments else ""
-    if re.search(r"(train|cross_validate)\.", configs):
-        return [*arguments, "--max_steps", "2", "--patch_size", "[32,16,16]"]
-    if "robustness" in configs:
-        return [*arguments, "--angles", "[45]", "--axes", "[z]", "--artifacts", "[spike]", "--severities", "[1]"]
-    return arguments
+    command = words[words.index("--config_file") + 1] if "--config_file" in words else f"{words[0]}."
+    if re.search(r"(train|cross.validate|check)\.", command):
+        return [*words, "--max_steps", "2", "--patch_size", "[32,16,16]"]
+    if "robustness" in command:
+        return [*words, "--angles", "[45]", "--axes", "[z]", "--artifacts", "[spike]", "--severities", "[1]"]
+    return words
 
 
-def test_the_bundle_commands_of_the_manual(tmp_path, monkeypatch):
-    """test_install.py, test_label.py and test_team.py run the commands of the other programs."""
+def test_the_commands_of_the_manual(tmp_path, monkeypatch):
+    """test_install.py, test_label.py and test_processes.py run the commands of the other programs."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(BUNDLES, "bundles")
-    for folder in ("data/Task04_Hippocampus", "my_data"):
-        save(decathlon(tmp_path / folder) / "imagesTs/new.nii.gz", blocks(50)[0])
-    save(tmp_path / "scan.nii.gz", blocks(50)[0])
+    decathlon(tmp_path / "my_data")
+    for path in ("scan.nii.gz", "new_scans/new.nii.gz"):
+        save(tmp_path / path, blocks(50)[0])
     ran = 0
-    for page in ("../README.md", "data.md", "runs.md", "robustness.md", "monai.md", "scaling.md", "results.md"):
+    for page in ("../README.md", "data.md", "plan.md", "runs.md", "robustness.md", "monai.md", "scaling.md"):
         for block in examples(page, "bash"):
             os.chdir(tmp_path)
-            for line in block.replace("\\\n", "").replace("BUNDLE", "ucaps_3d").splitlines():
-                words = shlex.split(line, comments=True)
+            for words in (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()):
                 if words[:1] == ["cd"]:
                     os.chdir(words[1])
                 elif words[:3] == ["python", "-m", "monai.bundle"]:
                     fire.Fire(monai.bundle, shortened(words[3:]))
-                    if "--output_dir" in words:
-                        assert any(Path(words[words.index("--output_dir") + 1]).iterdir()), line
-                    ran += 1
-    assert ran >= 15
+                elif words[:1] == ["capsule-nets"]:
+                    cli.main(shortened(words[1:]))
+                else:
+                    continue
+                for option, folder in pairwise(words):
+                    assert not option.startswith("--output") or any(Path(folder).iterdir()), words
+                ran += 1
+    assert ran >= 20
