@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from capsule_transforms.io.memory import scan_in_memory
 from capsule_transforms.io.scans import Scan
 
 IMPLAUSIBLE = 3  # Times the largest volume of a class in training, or under the smallest.
+EXTENT_SLACK = 1.2
 
 
 @dataclass
@@ -56,7 +58,18 @@ class Segmentation:
             for (name, size), (least, most) in zip(volumes.items(), self.plan.volumes or ())
             if not least / IMPLAUSIBLE <= size <= most * IMPLAUSIBLE
         ]
+        odd += ["the scan's axes seem to be swapped, by its header or its pose"] * self.seems_turned()
         return "; ".join(odd) + ", unlike in any training case" * bool(odd)
+
+    def seems_turned(self) -> bool:
+        """Tell whether the scan has the training scans' proportions only with its axes in another order."""
+        if self.plan.pictures or not self.plan.extent_range:
+            return False
+        grid = Scan(Path(), self.classes[None], self.affine).to_ras()
+        least, most = np.array(self.plan.extent_range)
+        orders = np.array(list(permutations(grid.spacing * grid.shape)))
+        fits = ((least / EXTENT_SLACK <= orders) & (orders <= most * EXTENT_SLACK)).all(1)
+        return bool(fits.any() and not fits[0])
 
 
 class Segmenter:

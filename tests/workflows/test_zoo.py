@@ -29,7 +29,7 @@ from helpers import (
     voxels_of,
 )
 
-from capsule_nets.workflows import Segmenter
+from capsule_nets.workflows import Segmentation, Segmenter
 from capsule_transforms.io.images import digest
 
 NAMES = [*sorted(path.parent.name for path in BUNDLES.glob("*/configs")), "a run"]
@@ -157,6 +157,15 @@ def test_the_cardiac_weights_find_the_atrium_of_a_person_that_they_have_not_seen
     scan = segmenter.read(folder / "imagesTr/la_018.nii.gz")
     assert digest(scan.to_ras().voxels) not in read(BUNDLES / "ucaps_3d/cardiac/run.json")["seen"]
     assert dice(segmenter(scan), voxels_of(folder / "labelsTr/la_018.nii.gz")) > 0.9
+
+
+def test_a_scan_with_swapped_axes_is_reported():
+    plan, classes = Segmenter.load("ucaps_3d/cardiac").plan, np.zeros((64, 64, 30), np.uint8)
+    classes[:10, :10, :8] = 1
+    affine = np.diag([5.0, 5, 5, 1])
+    assert Segmentation(classes, affine, plan, 0).warning == ""
+    assert Segmentation(classes.T, affine[:, [2, 1, 0, 3]], plan, 0).warning == ""
+    assert "swapped" in Segmentation(classes.T, affine, plan, 0).warning
 
 
 @needs_shared
