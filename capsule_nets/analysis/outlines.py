@@ -10,10 +10,9 @@ from scipy import ndimage
 
 from capsule_transforms.io.files import is_picture
 from capsule_transforms.io.masks import CLASS_COLOURS
-from capsule_transforms.io.scans import Scan
+from capsule_transforms.io.scans import Scan, thick_axis
 
 PLANES = ("sagittal", "coronal", "axial")
-THICK = 2.5  # Across slices so much coarser than their pixels, a view would be a strip.
 CONTEXT = 1.6  # The view's side over the structures'.
 PALETTE = np.array([ImageColor.getrgb(CLASS_COLOURS[(k - 1) % len(CLASS_COLOURS)]) for k in range(256)], np.uint8)
 
@@ -49,12 +48,9 @@ def draw(pixels: np.ndarray, size: tuple[int, int], mask: np.ndarray, truth: np.
 
 def chosen_slices(scan: Scan, marked: np.ndarray) -> list[tuple[int, int]]:
     """Choose an axis and an index for each view: three planes, or three thick slices, or the only one."""
-    if 1 in scan.shape:
-        return [(max(axis for axis in range(3) if scan.shape[axis] == 1), 0)]
     areas = [np.count_nonzero(marked, tuple({0, 1, 2} - {axis})) for axis in range(3)]
-    if scan.spacing.max() < THICK * np.median(scan.spacing):
+    if (axis := thick_axis(scan.spacing, np.equal(scan.shape, 1))) is None:
         return [(axis, int(each.argmax()) if each.any() else len(each) // 2) for axis, each in enumerate(areas)]
-    axis = int(scan.spacing.argmax())
     filled = np.flatnonzero(areas[axis]) if marked.any() else np.arange(scan.shape[axis])
     return list(dict.fromkeys((axis, int(filled[int(part * len(filled))])) for part in (0.1, 0.5, 0.9)))
 

@@ -7,6 +7,7 @@ from statistics import fmean
 from capsule_nets.analysis.drawing import embedded, new_figure
 from capsule_nets.analysis.metrics import MEASURES, Score
 from capsule_nets.analysis.pages import aligned, legend_of, page
+from capsule_nets.runs.stored import Run
 from capsule_transforms.datasets.people import head_count
 
 LOW_DICE = 0.7
@@ -116,3 +117,8 @@ def report_page(
         plan=plan_rows,
         about=summary["run"],
     )
+
+
+def print_scores(run: Run) -> Run:
+    print(f"\nReport: {run.path / 'report.html'}\n{text_table(run.metrics)}", flush=True)
+    return run

@@ -6,20 +6,14 @@ from collections import Counter
 import numpy as np
 
 from capsule_nets.training.label_rules import Anatomy
+from capsule_transforms.io.scans import thick_axis
 
 VOXELS_ACROSS, FEWEST_ACROSS = 13, 3  # Across the thinnest class: those that it needs, and those that it must keep.
 MOST_REGION_VOXELS = 3e6  # A short training cannot cover more.
-THICK = 2.5  # Slices so many times as far apart as their pixels are segmented one at a time.
 PATCH_VOXELS, PATCH_PIXELS = 40 * 48 * 48, 96**2
 MARGIN = 4  # Voxels around a located box.
 MOST_LOCATED = 0.25  # Of the scan. Locating a larger box would gain little.
 LEAST_COARSENING, MOST_COARSENING = 1.5, 4
-
-
-def thick_axis(spacing: np.ndarray, is_flat: np.ndarray) -> int | None:
-    if is_flat.any():
-        return int(np.flatnonzero(is_flat)[-1])
-    return int(spacing.argmax()) if spacing.max() >= THICK * np.median(spacing) else None
 
 
 def working_spacing(native: np.ndarray, is_flat: np.ndarray, anatomy: Anatomy) -> tuple[np.ndarray, str]:

@@ -15,6 +15,7 @@ from capsule_transforms.datasets.fingerprint import Fingerprint
 from capsule_transforms.errors import InputError
 from capsule_transforms.io.files import is_picture
 from capsule_transforms.io.labels import class_indices
+from capsule_transforms.io.scans import thick_axis
 from capsule_transforms.preprocessing.familiarity import sizes
 
 BATCH_PIXELS = 8 * 96**2
@@ -97,7 +98,7 @@ class Planner:
 
     def plan_dimensions(self) -> None:
         self.target, self.target_reason = grid_rules.working_spacing(self.native, self.is_flat, self.anatomy)
-        axis = grid_rules.thick_axis(np.array(self.settings.spacing or self.target), self.is_flat)
+        axis = thick_axis(np.array(self.settings.spacing or self.target), self.is_flat)
         if axis is None or not self.follows_dims:
             dims = self.decide("spatial_dims", 3, "the voxels are about as deep as they are wide" * (axis is None))
         else:

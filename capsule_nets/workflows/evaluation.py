@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from capsule_nets.analysis.metrics import score_case
-from capsule_nets.analysis.report import text_table
+from capsule_nets.analysis.report import print_scores
 from capsule_nets.analysis.scoring import RESULT_FILES, Results, publish, score_against_truth, store_scores, unscored
 from capsule_nets.runs.folder import RunFolder
 from capsule_nets.runs.plan import Plan
@@ -63,11 +63,6 @@ def checked_cases(settings: Settings, plan: Plan) -> list[Fingerprint]:
     return cases
 
 
-def shown(path: Path) -> Run:
-    print(f"\nReport: {path / 'report.html'}\n{text_table(Run(path).metrics)}", flush=True)
-    return Run(path)
-
-
 def run_evaluation(settings: EvaluateSettings) -> Run:
     # A score shows how a model does on unlike scans too.
     runs, segmenter = load_models(settings, allow_unlike=True)
@@ -93,7 +88,7 @@ def run_evaluation(settings: EvaluateSettings) -> Run:
             results.gather(folder.path, cases)
             about = {"model": ", ".join(str(run.path) for run in runs), "cases left out, as seen in training": left_out}
             folder.finish(publish(folder, results, segmenter.plan, about))
-    return shown(folder.path)
+    return print_scores(Run(folder.path))
 
 
 def paired_masks(folder: Path, cases: Sequence[Case], problems: Problems) -> dict[str, Path]:
@@ -167,4 +162,4 @@ def run_scoring(settings: ScoreSettings) -> Run:
     )
     about = {"masks": str(settings.masks), "labelled cases with no mask": left_out}
     folder.write_json("metrics.json", publish(folder, results, meaning, about))
-    return shown(folder.path)
+    return print_scores(Run(folder.path))

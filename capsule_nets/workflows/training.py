@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from capsule_nets.analysis.report import text_table
+from capsule_nets.analysis.report import print_scores
 from capsule_nets.analysis.scoring import RESULT_FILES, Results, publish
 from capsule_nets.hardware import Hardware
 from capsule_nets.runs import migration
@@ -108,19 +108,12 @@ def checked_data(settings: TrainSettings, *, needs_labels: bool = True) -> Train
     return data
 
 
-def shown(path: Path) -> Run:
-    """Print a finished run's table."""
-    if rank() == 0:
-        print(f"\nReport: {path / 'report.html'}\n{text_table(Run(path).metrics)}", flush=True)
-    return Run(path)
-
-
 def run_training(settings: TrainSettings) -> Run:
     started, hardware = time.monotonic(), Hardware.choose(settings.device, settings.precision)
     assert settings.output_dir
     on_rank_zero(RunFolder(settings.output_dir, "train", settings.as_json()).record)  # Before the slow checks.
     Fold(checked_data(settings), settings.fold, settings.output_dir, hardware).train(started)
-    return shown(settings.output_dir)
+    return on_rank_zero(print_scores, Run(settings.output_dir))
 
 
 def run_folds(settings: TrainSettings) -> Run:
@@ -133,7 +126,7 @@ def run_folds(settings: TrainSettings) -> Run:
     folds = [Fold(data, number, top.path / f"fold_{number}", hardware) for number in numbers]
     if settings.fold != "all":
         folds[0].train(time.monotonic())
-        return shown(folds[0].path)
+        return on_rank_zero(print_scores, Run(folds[0].path))
 
     def check_all() -> None:
         """Whatever would stop a later fold stops the run now."""
@@ -148,7 +141,7 @@ def run_folds(settings: TrainSettings) -> Run:
         for fold in folds:
             fold.train(time.monotonic())
         on_rank_zero(pool_folds, top, folds)
-    return shown(top.path)
+    return on_rank_zero(print_scores, Run(top.path))
 
 
 def pool_folds(top: RunFolder, folds: list[Fold]) -> None:

@@ -15,6 +15,7 @@ from capsule_transforms.errors import InputError
 
 MOST_VOXELS = 2**31  # Counting every channel. A whole-body CT of 512 x 512 x 2000 has a quarter of this.
 GRID_TOLERANCE = 0.1  # In voxels, at the corners: far above header rounding, far below a real shift.
+THICK = 2.5  # Slices so many times as far apart as their pixels are segmented and drawn one at a time.
 MILLIMETRES = {"m": 1e3, "meter": 1e3, "cm": 10.0, "um": 1e-3, "µm": 1e-3, "micron": 1e-3, "microns": 1e-3}
 BYTES_A_VOXEL = 12  # The least that reading and preparing a scan need.
 
@@ -81,3 +82,10 @@ def check_size(path: Path, shape: Sequence[int]) -> None:
     if not 0 < math.prod(map(int, shape)) <= most:
         size = " x ".join(map(str, shape))
         raise InputError(f"{path} has {size} voxels; the limit is 1 to {most:,} here. Crop it, or check its header.")
+
+
+def thick_axis(spacing: np.ndarray, is_flat: np.ndarray) -> int | None:
+    """Return the axis across a lone slice or across thick ones, or None for voxels about as deep as wide."""
+    if is_flat.any():
+        return int(np.flatnonzero(is_flat)[-1])
+    return int(spacing.argmax()) if spacing.max() >= THICK * np.median(spacing) else None
