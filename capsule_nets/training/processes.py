@@ -3,6 +3,7 @@
 :func:`on_rank_zero` and :func:`from_each` are collectives: every process must call them, in the same order.
 """
 
+import gc
 import os
 import time
 import uuid
@@ -64,6 +65,8 @@ def joined() -> Iterator[None]:
     try:
         yield
     finally:
+        # A finished engine still holds the group, in a cycle. Gloo's threads would then outlive the interpreter.
+        gc.collect()
         distributed.destroy_process_group()
 
 

@@ -16,7 +16,7 @@ from capsule_nets.training.processes import name_of_attempt
 
 # A handler that reports from inside each process, and that can kill one.
 SPY = """
-import os, pathlib, signal, sys, torch
+import atexit, gc, os, pathlib, signal, sys, torch
 from ignite.engine import Events
 from capsule_nets.training import fold as scoring
 
@@ -35,6 +35,11 @@ def score(case, segmenter, original=scoring.score_against_truth, **options):
     torch.save(segmenter.models[0].network.state_dict(), notes / f"weights_{rank}")
     return original(case, segmenter, **options)
 
+def threads():
+    return [path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+
+gc.disable()  # A collection that happens to come late would hide a group that is still held.
+atexit.register(lambda: note("threads", threads()))
 sys.addaudithook(on_open)
 scoring.score_against_truth = score
 
@@ -76,6 +81,7 @@ def test_two_nodes_and_a_death_on_either(data, tmp_path):
     nodes = [launch(data, tmp_path, "nodes", "--nnodes=2", f"--node-rank={rank}", *address) for rank in range(2)]
     assert [node.wait(300) for node in nodes] == [0, 0]
     notes, folder = tmp_path / "nodes_notes", tmp_path / "nodes_run"
+    assert not any("gloo" in (notes / f"threads_{rank}").read_text() for rank in range(2))
     stored = torch.load(folder / "models/model.pt")
     for rank in range(2):
         assert all(torch.equal(value, stored[key]) for key, value in torch.load(notes / f"weights_{rank}").items())
