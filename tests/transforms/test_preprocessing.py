@@ -51,12 +51,22 @@ def test_air_around_a_scan_changes_nothing_inside_it():
     assert torch.equal(prepared(1.0 * (label > 0), ignore_zeros=True), prepared(1.0 * (label > 0)))
 
 
-@pytest.mark.parametrize("cycles", [(5, 3, 2), (9.4, -6.3, 0.5), (14, 0, 0)])
-def test_stripes_are_removed_and_a_clean_scan_is_left_alone(cycles):
+@pytest.mark.parametrize("waves", [[(5, 3, 2)], [(9.4, -6.3, 0.5)], [(12, 0, 0)], [(7, -9, 3), (2, 6, -10)]], ids=str)
+@pytest.mark.parametrize("shown", [np.real, np.abs, lambda z: np.abs(z.real)], ids=["signed", "magnitude", "folded"])
+def test_stripes_are_removed_and_a_clean_scan_is_left_alone(waves, shown):
     image = blocks()[0].repeat(2, 0).repeat(2, 1).repeat(2, 2)
-    phase = 2 * np.pi * np.moveaxis(np.indices(image.shape), 0, -1) @ np.divide(cycles, image.shape)
+    phases = 2 * np.pi * np.moveaxis(np.indices(image.shape), 0, -1) @ np.divide(waves, image.shape).T
+    striped = shown(image + 120 * np.exp(1j * (phases + 1)).sum(-1))
     assert torch.equal(prepared(image, remove_stripes=True), prepared(image))
-    assert relative_error(prepared(image + 150 * np.cos(phase + 1), remove_stripes=True), prepared(image)) < 0.1
+    assert relative_error(prepared(striped), prepared(image)) > 0.7
+    assert relative_error(prepared(striped, remove_stripes=True), prepared(image)) < 0.5
+
+
+@pytest.mark.parametrize("padding", [0, -1, 73.5])
+def test_padding_of_any_value_does_not_matter(padding):
+    image = blocks()[0]
+    padded = prepared(np.pad(image, 4, constant_values=padding), ignore_zeros=True)
+    assert relative_error(padded, torch.nn.functional.pad(prepared(image, ignore_zeros=True), [4] * 6)) < 1e-4
 
 
 def test_the_amount_of_air_in_view_does_not_matter():

@@ -11,6 +11,7 @@ from capsule_transforms.preprocessing.stripes import remove_stripes
 
 AIR_HU = -1024.0  # Anything lower is a scanner's padding.
 SAMPLES = 50_000
+LEAST_PADDING = 0.1  # Of the voxels. No one value of tissue is as common.
 HOT_SPANS = 4  # A voxel is hot when it lies so many times the span of nearly all others beyond them.
 
 
@@ -22,18 +23,26 @@ def sample_of(channel: np.ndarray) -> np.ndarray:
     return values if values.size else channel[np.isfinite(channel)].astype(np.float32)
 
 
-def is_more_than_a_mask(channel: np.ndarray) -> bool:
-    """Tell whether the voxels other than zero differ. If they do not, the zeros are the picture."""
-    values = channel[np.isfinite(channel) & (channel != 0)]
+def is_more_than_a_mask(channel: np.ndarray, padding: float = 0.0) -> bool:
+    """Tell whether the voxels other than the padding differ. If they do not, it is part of the picture."""
+    values = channel[np.isfinite(channel) & (channel != padding)]
     return values.size > 0 and values.min() < values.max()
+
+
+def padding_value(channel: np.ndarray, sample: np.ndarray) -> float:
+    """Return the value that fills most corners and much of the scan, as after a resampling; or else zero."""
+    corners = channel[tuple(slice(None, None, max(size - 1, 1)) for size in channel.shape)]
+    values, counts = np.unique(corners, return_counts=True)
+    value = float(values[counts.argmax()])
+    return value if 2 * counts.max() >= corners.size and (sample == value).mean() > LEAST_PADDING else 0.0
 
 
 def z_score(channel: np.ndarray, ignore_zeros: bool = False, air: float = 0.0) -> None:
     """Standardise a channel in place, by its own mean and deviation. A missing voxel takes the mean."""
     missing, sample = ~np.isfinite(channel), sample_of(channel)
-    if ignore_zeros and is_more_than_a_mask(channel):
-        missing |= channel == 0
-        sample = sample[sample != 0] if sample.any() else sample
+    if ignore_zeros and is_more_than_a_mask(channel, padding := padding_value(channel, sample)):
+        missing |= channel == padding
+        sample = sample[sample != padding] if (sample != padding).any() else sample
     lowest, low, high, highest = np.percentile(sample, [0.1, 1, 99, 99.9]).tolist()
     counted = ~missing
     if low < high:
@@ -65,7 +74,7 @@ class Normalised(Transform):
 
     Args:
         windows: for each channel, None for a z-score; or the low and high clip, the mean and the deviation.
-        ignore_zeros: treat zeros as outside the scan. They become the mean.
+        ignore_zeros: treat zeros, or another value that pads the scan, as outside it. They become the mean.
         air: leave voxels in this lowest fraction of the intensity range out of the statistics, so that the amount
             of air in view does not matter.
     """
@@ -86,7 +95,7 @@ class Normalised(Transform):
 
 @dataclass(kw_only=True)
 class RemoveStripesd(Transform):
-    """Subtracts strong plane waves from the z-scored channels of ``image``, which are those without a window."""
+    """Removes the stripes of k-space spikes from the z-scored channels of ``image``: those without a window."""
 
     windows: Sequence[Sequence[float] | None]
 
