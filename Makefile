@@ -3,7 +3,14 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: bundles demo label test lint gpu-test benchmark gpu-benchmark
+# The gpu- targets that train read the Decathlon's folders in TASKS, and pass OPTIONS on.
+DEVICE ?= cuda
+TASKS ?= data
+RUNS ?= runs/$(DEVICE)
+TRAINING = --device $(DEVICE) $(OPTIONS)
+MODELS := ucaps_3d ss_3dcapsnet segcaps_3d segcaps_2d unet_3d
+
+.PHONY: bundles demo label test lint benchmark gpu-test gpu-recipes gpu-benchmark gpu-cardiac gpu-paper
 
 demo: .venv/.run
 	$(BIN)/capsule-nets demo $(if $(DATA),--data "$(DATA)")
@@ -34,8 +41,27 @@ benchmark: .venv/.run
 	$(BIN)/python benchmarks/latency.py
 
 gpu-benchmark: .venv/.run
-	$(BIN)/python benchmarks/routing.py --device cuda --compiled
-	$(BIN)/python benchmarks/networks.py --device cuda
+	$(BIN)/python benchmarks/routing.py --device $(DEVICE) --compiled
+	$(BIN)/python benchmarks/networks.py --device $(DEVICE)
+
+gpu-recipes: .venv/.run
+	for model in $(MODELS); do \
+	  $(BIN)/capsule-nets train "$(TASKS)/Task04_Hippocampus" --model $$model --output $(RUNS)/$$model $(TRAINING) || exit; \
+	done
+	$(BIN)/capsule-nets train "$(TASKS)/Task04_Hippocampus" --recipe best --output $(RUNS)/best $(TRAINING)
+	$(BIN)/torchrun --standalone --nproc-per-node $(if $(filter cpu,$(DEVICE)),2,gpu) --no-python \
+	  $(BIN)/capsule-nets train "$(TASKS)/Task02_Heart" --output $(RUNS)/heart $(TRAINING)
+	$(BIN)/capsule-nets compare $(addprefix $(RUNS)/,$(MODELS) best) --output $(RUNS)/comparison
+
+gpu-cardiac: .venv/.run
+	$(BIN)/capsule-nets cross-validate "$(TASKS)/Task02_Heart" --output $(RUNS)/heart_folds $(TRAINING)
+
+# The chapter's protocol, cut short. Its plateau schedule needs no planned length.
+gpu-paper: .venv/.run
+	for task in Task04_Hippocampus Task02_Heart; do \
+	  $(BIN)/capsule-nets train "$(TASKS)/$$task" --recipe paper --split paper --max_steps $(or $(STEPS),3000) \
+	    --output $(RUNS)/paper_$$task $(TRAINING) || exit; \
+	done
 
 .venv/.run: setup.cfg
 	$(PYTHON) -m venv .venv
