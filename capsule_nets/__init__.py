@@ -2,9 +2,10 @@
 
 from capsule_nets.inspection import capsule_maps, vary_atoms
 from capsule_nets.layers import ConvCapsule, LinearCapsule, MatrixCapsule, Reconstruction, Squash
-from capsule_nets.losses import CapsuleLoss, PretextLoss, margin_loss, masked_reconstruction_loss
+from capsule_nets.losses import CapsuleLoss, FrameLoss, PretextLoss, margin_loss, masked_reconstruction_loss
 from capsule_nets.nets import CapsuleOutput
 from capsule_nets.nets.em_segcaps import EMSegCaps2D
+from capsule_nets.nets.frames import FrameCapsule
 from capsule_nets.nets.reference import load_reference_checkpoint
 from capsule_nets.nets.segcaps import SegCaps2D, SegCaps3D
 from capsule_nets.nets.ss_capsnet import SS3DCapsNet
@@ -18,6 +19,8 @@ __all__ = [
     "CapsuleOutput",
     "ConvCapsule",
     "EMSegCaps2D",
+    "FrameCapsule",
+    "FrameLoss",
     "LinearCapsule",
     "MatrixCapsule",
     "PretextLoss",

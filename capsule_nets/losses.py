@@ -25,6 +25,17 @@ def masked_reconstruction_loss(reconstruction: Tensor, image: Tensor, mask: Tens
     return errors.sum() / (mask.sum() * image.shape[1]).clamp(min=1)
 
 
+def calibrated_dice_loss(probabilities: Tensor, label: Tensor) -> Tensor:
+    """``Σ(p − y)² / Σ(p² + y²)`` over the batch, by foreground class: the Dice loss with squares.
+
+    No gradient goes through the divisor, so the best ``p`` is the mean of ``y``. The plain loss is best at a slightly
+    larger mask, and a network that learns from its own masks would grow them round after round.
+    """
+    axes, found, wanted = (0, *range(2, label.ndim)), probabilities[:, 1:], label[:, 1:]
+    sizes = (found.detach().square() + wanted.square()).sum(axes)
+    return ((found - wanted).square().sum(axes) / (sizes + 1)).mean()
+
+
 class WeightedTerms(nn.Module):
     """A weighted sum of losses. ``terms`` keeps the last call's, unweighted, for the log."""
 
@@ -47,6 +58,7 @@ class CapsuleLoss(WeightedTerms):
         cross_entropy: the weight of that term, as are ``dice``, ``margin`` and ``reconstruction``.
         class_weights: for the cross-entropy, with the background first.
         margins: the lengths that present and absent capsules should pass.
+        calibrated: take :func:`calibrated_dice_loss` for the Dice term.
     """
 
     class_weights: Tensor | None
@@ -60,11 +72,12 @@ class CapsuleLoss(WeightedTerms):
         reconstruction: float = 0.1,
         class_weights: Sequence[float] | None = None,
         margins: Sequence[float] = (0.9, 0.1),
+        calibrated: bool = False,
     ) -> None:
         super().__init__(cross_entropy=cross_entropy, dice=dice, margin=margin, reconstruction=reconstruction)
         self.register_buffer("class_weights", None if class_weights is None else torch.tensor(class_weights).float())
         self.upper, self.lower = margins
-        self.dice = DiceLoss(include_background=False, batch=True)
+        self.dice = calibrated_dice_loss if calibrated else DiceLoss(include_background=False, batch=True)
 
     def forward(self, output: CapsuleOutput | Tensor, label: Tensor) -> Tensor:
         logits = widened(output.logits if isinstance(output, CapsuleOutput) else output).contiguous()
@@ -86,6 +99,13 @@ class CapsuleLoss(WeightedTerms):
                 output.reconstruction, output.image, one_hot[:, :1] < 0.5
             )
         return self.total(terms)
+
+
+class FrameLoss(nn.Module):
+    """The distance between poses ``[B, 3, 3]`` and rotations. Near 0 it is smooth, since no scan lies quite upright."""
+
+    def forward(self, poses: Tensor, rotations: Tensor) -> Tensor:
+        return ((poses - rotations).square().sum((1, 2)) + 0.05).sqrt().mean()
 
 
 class PretextLoss(WeightedTerms):

@@ -120,6 +120,7 @@ class TrainSettings(Settings):
     split: str = "subject"
     seed: Whole = 0
     labelled_cases: Whole = 0
+    labelled_people: Whole = 0
     start_from: Folder | None = None
 
     planner: Flag = True  # False keeps the scans' own resolution, and neither locates, mirrors nor cleans up.
@@ -136,8 +137,10 @@ class TrainSettings(Settings):
     slice_axis: Axis | None = None
     depth: Annotated[int, Field(ge=2, le=4, description="2, 3 or 4")] | None = None
     width: Annotated[int, Field(gt=0, multiple_of=8, description="a multiple of 8")] | None = None
+    orient: Flag | None = None
     locate: Flag | None = None
     foreground_share: Fraction | None = None
+    paste_share: Fraction | None = None
     stretch: Annotated[float, Field(ge=1, description="a number, 1 or more")] | None = None
     ignore_zeros: Flag | None = None
     remove_stripes: Flag | None = None
@@ -158,6 +161,7 @@ class TrainSettings(Settings):
     tolerance: Positive = TOLERANCE
     pretrained: Folder | None = None
     pretrain_steps: Whole = 0
+    unlabelled_share: Annotated[float, Field(ge=0, le=0.9, description="a number from 0 to 0.9")] = 0.0
 
     network_def: Component
     loss: Component
@@ -209,6 +213,7 @@ class RobustnessSettings(Settings):
         [15, 30, 45, 60, 75, 90], description="a list of degrees"
     )
     axes: Names = ["x", "y", "z", "all"]
+    random_rotations: Whole = 0
     artifacts: Names = ["gibbs", "motion", "ghosting", "spike", "shading"]
     severities: list[Annotated[float, Field(ge=0, lt=2)]] = Field(
         [0.5, 1, 1.5], description="a list of numbers below 2"

@@ -1,2 +1,3 @@
-# The same plan with more time. Put it after train.yaml.
+# The same plan with more time, and for scans at any orientation. Put it after train.yaml.
 effort: 3
+orient: true

@@ -13,6 +13,7 @@ loss:
   cross_entropy: 1.0
   class_weights: "@class_weights"
   dice: 1.0
+  calibrated: $@unlabelled_share > 0
   margin: 0.1 # This and the next count only for capsule networks.
   reconstruction: 0.01
 

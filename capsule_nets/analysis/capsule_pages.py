@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 from torch.nn.functional import interpolate
 
 from capsule_nets.analysis.drawing import Plane, embedded, new_figure
@@ -15,6 +16,7 @@ from capsule_transforms.augmentation.patches import Patches
 from capsule_transforms.io.scans import Scan
 
 MOST_SHOWN = 16  # Types, each way.
+FRAME_COLOURS = ("#ff3030", "#30e030", "#30d0ff")
 
 
 def draw_grid(
@@ -52,12 +54,43 @@ def draw_variations(plane: Plane, drawn: np.ndarray, plain: np.ndarray, atoms: l
     return embedded(figure)
 
 
+def draw_frame(scan: Scan, classes: np.ndarray, frame: np.ndarray) -> str:
+    """Draw the anatomy's axes from the middle of the foreground, as each of the scan's three planes sees them."""
+    figure, marked = new_figure(8, 3), classes > 0
+    middle = (np.argwhere(marked).mean(0) + 0.5 if marked.any() else np.divide(scan.shape, 2)) * scan.spacing
+    reach = 0.3 * np.median(scan.spacing * scan.shape)
+    for axis, axes in enumerate(figure.subplots(1, 3)):
+        Plane.through(scan, marked, axis).draw(axes, classes)
+        axes.set_title("The header's {} → and {} ↑".format(*np.delete(list("RAS"), axis)), fontsize=9)
+        for name, direction, colour in zip("RAS", frame.T, FRAME_COLOURS):
+            start, step = np.delete(middle, axis), reach * np.delete(direction, axis)
+            axes.annotate(
+                "",
+                start + step,
+                start,
+                arrowprops={"color": colour, "width": 1, "headwidth": 6, "headlength": 6},
+                annotation_clip=False,
+            )
+            axes.text(*(start + 1.2 * step), name, color=colour, weight="bold", ha="center", va="center")
+    return embedded(figure)
+
+
 def page_values(segmenter: Segmenter, scan: Scan, atoms: list[int], nudges: list[float]) -> dict:
     """Draw one patch, around the middle of the predicted foreground."""
     model, plan, axis = segmenter.models[0], segmenter.plan, segmenter.plan.slice_axis
     mask = torch.from_numpy(scan.on_ras_axes(segmenter.segment(scan).classes).copy())
     image = prepare(model.preprocessing, scan)["image"]
     classes = interpolate(mask[None, None], image.shape[1:], mode="nearest-exact")[0]
+    frame = None
+    if orienter := getattr(model.inferer, "orienter", None):
+        rotation, agreement = orienter.frame(image)
+        axes_picture = draw_frame(
+            Scan(scan.path, image.numpy(), np.diag([*plan.spacing, 1])), classes[0].numpy(), rotation
+        )
+        degrees, turn = np.degrees(Rotation.from_matrix(rotation).magnitude()), orienter.turn(image)
+        frame = {"picture": axes_picture, "degrees": degrees, "agreement": agreement, "is_turned": bool(turn)}
+        if turn:
+            image, classes = turn.upright(image), turn.upright(classes, "nearest")
     marked = np.argwhere(classes[0].numpy()) if classes.any() else np.array([image.shape[1:]]) // 2
     middle = marked[np.square(marked - marked.mean(0)).sum(1).argmin()]
     size, room = np.array(plan.patch_size), np.array(image.shape[1:]) - plan.patch_size
@@ -92,4 +125,5 @@ def page_values(segmenter: Segmenter, scan: Scan, atoms: list[int], nudges: list
             (name, " × ".join(map(str, maps.lengths.shape[2:])), draw_maps(maps)) for name, maps in layers.items()
         ],
         "variations": variations,
+        "frame": frame,
     }

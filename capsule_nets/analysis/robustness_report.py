@@ -11,7 +11,7 @@ from capsule_nets.analysis.drawing import RUN_COLOURS, Plane, embedded, new_figu
 from capsule_nets.analysis.pages import aligned, csv_text, legend_of, page
 from capsule_nets.analysis.sensitivity import MEASURES
 from capsule_nets.runs.plan import Plan
-from capsule_transforms.augmentation.corruptions import ARTIFACTS, Condition
+from capsule_transforms.augmentation.corruptions import ARTIFACTS, RANDOM_ROTATION, Condition
 from capsule_transforms.datasets.people import head_count
 from capsule_transforms.io.scans import Scan
 
@@ -25,6 +25,8 @@ class Example(NamedTuple):
 
 
 def title(kind: str, level: float | None = None) -> str:
+    if kind == RANDOM_ROTATION:
+        return "Random rotation" + f" {level or 0:g}" * bool(level)
     name = kind.replace("_all", " about all axes").replace("_", " about ").capitalize()
     return name if not level else f"{name}, {level:g}{'' if kind in ARTIFACTS else '°'}"
 
@@ -74,7 +76,8 @@ def draw_curves(summary: Mapping) -> Any:
                 levels, dice = [e["level"] for e in entries], 100 * np.array([e["mean_dice"] for e in entries], float)
                 style, colour = divmod(index, len(RUN_COLOURS))
                 axes.plot(levels, dice, ("o-", "s--", "^:")[style % 3], color=RUN_COLOURS[colour], markersize=3)
-            axes.set(title=title(kind), xlabel="severity" if kind in ARTIFACTS else "degrees", xticks=levels)
+            unit = "severity" if kind in ARTIFACTS else "draw" if kind == RANDOM_ROTATION else "degrees"
+            axes.set(title=title(kind), xlabel=unit, xticks=levels)
             axes.set(ylim=(0, 100), ylabel="mean Dice %" if kind == group[0] else None)
             axes.spines[["top", "right"]].set_visible(False)
     names = [run.replace("$", r"\$") for run in summary["runs"]]  # Two dollar signs would start a formula.

@@ -54,7 +54,7 @@ class Model:
     @classmethod
     def load(cls, path: Path, hardware: Hardware, overrides: Mapping[str, Any] | None = None) -> "Model":
         run = Run(path)
-        parser = ConfigParser(run.inference | dict(overrides or {}))
+        parser = ConfigParser(run.inference | dict(overrides or {}) | {"bundle_root": str(path.absolute())})
         network = build(parser, "network_def")
         load_weights(network, load_tensors(run.weights), run.weights)
         return cls.around(hardware.place(network), run.plan, parser, hardware)

@@ -63,7 +63,7 @@ class Segmentation:
 
     def seems_turned(self) -> bool:
         """Tell whether the scan has the training scans' proportions only with its axes in another order."""
-        if self.plan.pictures or not self.plan.extent_range:
+        if self.plan.pictures or self.plan.frame_side or not self.plan.extent_range:
             return False
         grid = Scan(Path(), self.classes[None], self.affine).to_ras()
         least, most = np.array(self.plan.extent_range)

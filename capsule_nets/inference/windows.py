@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from capsule_nets.inference.locator import Locator
+from capsule_nets.inference.orienter import Orienter
 from capsule_transforms.preprocessing.resampling import with_neighbours
 
 STRETCH_STEP = 8
@@ -33,6 +34,7 @@ class WindowInferer(Inferer):
         stretch: along an axis where the scan is at most this many patches long, one window takes all of it.
         mirror_axes: each window's logits are averaged over its mirror images along these axes.
         locator: finds the structures first, so that only the boxes around them are swept.
+        orienter: before all else, turns the scan to lie as the training scans did.
     """
 
     patch_size: Sequence[int]
@@ -42,6 +44,7 @@ class WindowInferer(Inferer):
     stretch: float = 1.5
     mirror_axes: Sequence[int] = ()
     locator: Locator | None = None
+    orienter: Orienter | None = None
 
     def __call__(self, inputs: Tensor, network: Callable) -> Tensor:  # type: ignore[override]
         return torch.stack([torch.cat(list(self.rows(image, network, image.device)), 1) for image in inputs])
@@ -73,6 +76,9 @@ class WindowInferer(Inferer):
 
     def rows(self, image: Tensor, network: Callable, device: torch.device) -> Iterator[Tensor]:
         """Yield the logits of ``[channels, R, A, S]`` in consecutive blocks along R."""
+        if self.orienter:
+            upright = partial(replace(self, orienter=None).rows, network=network, device=device)
+            return self.orienter.rows(image.as_subclass(Tensor), upright)
         sweep = partial(self.sweep, network=network, device=device)
         if self.locator is None:
             return sweep(image)

@@ -22,6 +22,7 @@ from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.io.files import base_name, read_json
 
 logger = logging.getLogger(__name__)
+UNLABELLED_SHARE = 0.6
 RANKING_SECONDS = 20  # For each request. Scans that did not get their turn get it at the next.
 
 
@@ -88,8 +89,8 @@ class FineTune(TrainTask):
 
     def config(self) -> dict:
         if self.versions.has_weights:
-            return {"max_steps": 200, "learning_rate": self.rate / 8}
-        return {"max_steps": 600, "learning_rate": self.rate}
+            return {"max_steps": 200, "learning_rate": self.rate / 8, "unlabelled_share": UNLABELLED_SHARE}
+        return {"max_steps": 600, "learning_rate": self.rate, "unlabelled_share": UNLABELLED_SHARE}
 
     def stats(self) -> dict:
         """Slicer's progress bar reads ``epoch`` and ``total_epochs``, which count steps here."""
@@ -111,7 +112,8 @@ class FineTune(TrainTask):
         if "max_epochs" in request and "max_steps" not in request:  # As most MONAI Label apps take it.
             batches = math.ceil(len(latest) / Run(self.versions.original).plan.batch_size)
             recipe["max_steps"] = int(request["max_epochs"]) * batches
-        outcome = self.versions.fine_tune(dict(latest.values()), **recipe)
+        unlabelled = [case for case in dict.fromkeys(cases.values()) if case not in latest]
+        outcome = self.versions.fine_tune(dict(latest.values()), unlabelled, **recipe)
         logger.info(self.versions.news())
         return outcome
 

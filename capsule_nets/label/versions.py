@@ -26,7 +26,7 @@ from capsule_transforms.datasets.cases import Case, Layout
 from capsule_transforms.datasets.description import parse_labels
 from capsule_transforms.datasets.fingerprint import Fingerprint, fingerprint_all
 from capsule_transforms.datasets.layouts import find_data_set
-from capsule_transforms.datasets.people import group_people
+from capsule_transforms.datasets.people import group_people, known_to
 from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.io.files import read_json, write_atomically, write_json
 from capsule_transforms.io.images import read_image
@@ -35,14 +35,16 @@ from capsule_transforms.io.masks import nifti_bytes
 
 ORIGINAL = "original"
 VALIDATION_FRACTION = 0.2
+MOST_UNLABELLED = 100  # A short training gets to no more.
 # Whatever in a stored recipe is about its own data set, or about a long training.
-FINE_TUNING: dict[str, Any] = {"subject_pattern": None, "labelled_cases": 0, "val_interval": 0, "early_stop": 0}
+FINE_TUNING: dict[str, Any] = {"subject_pattern": None, "labelled_cases": 0, "labelled_people": 0}
+FINE_TUNING |= {"val_interval": 0, "early_stop": 0}
 FINE_TUNING |= {"channel_suffixes": [], "label_suffix": None, "labels": None, "minutes": None, "split": "subject"}
 Submitted = Mapping[Case, Sequence[Mapping]]  # Each labelled case, with any segment names that its file still needs.
 
 
 def validation_cases(cases: Sequence[Fingerprint], known: set[str]) -> list[Fingerprint]:
-    """Choose a fifth of the people, among those who are new to the served model. Someone is left to train on."""
+    """Choose a fifth of the people, among those who are not ``known``. Someone is left to train on."""
     people = group_people(cases, None)
     strangers = sorted(
         (each for each in people if each[0].case.name not in known), key=lambda each: each[0].image_digest
@@ -126,7 +128,7 @@ class Versions:
         )
         return f"{last['version']} is kept, but not served: {cause}."
 
-    def stage(self, submitted: Submitted, folder: Path) -> list[Fingerprint]:
+    def stage(self, submitted: Submitted, unlabelled: Sequence[Case], folder: Path) -> list[Fingerprint]:
         """Write a data set with copies of the labels, so that one submitted meanwhile changes nothing."""
         training: list[dict] = []
         problems = Problems()
@@ -141,17 +143,23 @@ class Versions:
                 write_atomically(folder / label, nifti_bytes(self.values[classes], scan))
                 training.append({"image": [str(path.absolute()) for path in case.images], "label": label})
         problems.raise_if_any("Nothing was trained.")
-        write_json(folder / "dataset.json", {"labels": self.labels, "training": training})
+        # A bad file that nobody has labelled must not stop the training.
+        channels = len(read_image(next(iter(submitted)).images, quiet=True).voxels)
+        chosen = np.random.default_rng(len(submitted)).permutation(len(unlabelled))[:MOST_UNLABELLED]
+        readable = fingerprint_all([unlabelled[index] for index in sorted(chosen)], channels, None, Problems())
+        test = [{"image": [str(path.absolute()) for path in each.case.images]} for each in readable]
+        write_json(folder / "dataset.json", {"labels": self.labels, "training": training, "test": test})
         return fingerprint_all(find_data_set(folder, Layout()).labelled, None, self.labels, problems, measures=False)
 
-    def fine_tune(self, submitted: Submitted, **recipe: Any) -> dict:
-        """Train a new version from the served one. It is served only if it is better on people new to both."""
+    def fine_tune(self, submitted: Submitted, unlabelled: Sequence[Case] = (), **recipe: Any) -> dict:
+        """Train a new version from the served one. It is served only if it is better on labels new to both."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             ledger: dict = self.ledger() | {"failure": None}
             run = next(path for k in range(1, 10**6) if not (path := self.folder / f"version_{k}").exists())
             try:
-                outcome = {"version": run.name, "from": ledger["served"]} | self.train_version(submitted, run, recipe)
+                outcome = {"version": run.name, "from": ledger["served"]}
+                outcome |= self.train_version(submitted, unlabelled, run, recipe)
                 ledger["rounds"].append(outcome)
                 ledger["served"] = run.name if outcome["served"] else ledger["served"]
             except Exception as error:
@@ -163,15 +171,13 @@ class Versions:
                 (self.folder / ".progress").unlink(missing_ok=True)
         return outcome
 
-    def train_version(self, submitted: Submitted, folder: Path, recipe: dict) -> dict:
+    def train_version(self, submitted: Submitted, unlabelled: Sequence[Case], folder: Path, recipe: dict) -> dict:
         if not submitted:
             raise InputError("No label has been submitted yet. Submit one, and train again.")
-        start, cases, shared = (
-            self.path("served") if self.names() else None,
-            self.stage(submitted, folder),
-            shared_pipeline(),
-        )
-        held_out = validation_cases(cases, Run(start).knows(cases, None)) if start else []
+        start, shared = self.path("served") if self.names() else None, shared_pipeline()
+        cases = self.stage(submitted, unlabelled if recipe.get("unlabelled_share") else (), folder)
+        # Whoever is labelled next was an unlabelled scan before, so only a label makes a person known here.
+        held_out = validation_cases(cases, known_to(cases, None, *Run(start).seen(with_labels=True))) if start else []
         names = [each.case.name for each in held_out]
         options: dict = dict(FINE_TUNING | recipe, device=self.device, fold=0 if names else "all", held_out=names)
         options["lr_scheduler"] = shared["lr_scheduler"]
@@ -179,7 +185,8 @@ class Versions:
         run = train(start or self.original, start_from=start, dataset_dir=folder, output_dir=folder, **options)
         if not start or not held_out:
             return {"judged_on": [], "served": not start}
-        served = Segmenter.load(start, device=self.device, allow_unlike=True)
-        before = mean_dice(score_against_truth(each, served, None)[1] for each in held_out)
-        after = run.metrics["mean_dice"] or 0.0
+        segmenters = (Segmenter.load(each, device=self.device, allow_unlike=True) for each in (start, run))
+        before, after = (
+            mean_dice(score_against_truth(each, segmenter, None)[1] for each in held_out) for segmenter in segmenters
+        )
         return {"judged_on": names, "dice_before": before, "dice_after": after, "served": after > before}

@@ -40,7 +40,7 @@ def spelled_out(parser: ConfigParser, key: str) -> Any:
     A later release with other defaults then builds the same thing.
     """
     value = parser[key]
-    if value == "@overlap":  # It stays an option at inference.
+    if value in ("@overlap", "@bundle_root"):  # They stay options at inference.
         return value
     if isinstance(value, str) and re.fullmatch(r"@[\w:]+", value):
         return spelled_out(parser, value[1:])

@@ -38,6 +38,7 @@ class Plan:
     locator_zoom: list[float] | None = None  # The locator's grid over the working one. None: there is no locator.
     margin: list[int] | None = None  # Voxels around a located box.
     refine_scales: list[float] = field(default_factory=lambda: [1.0])  # A located box is segmented at each.
+    frame_side: float | None = None  # Millimetres across the views that give a scan's frame. None: it is not turned.
     window_size: list[int] | None = None  # At inference.
     stretch: float = 1.5
     depth: int = 3  # How often the network halves the grid.
@@ -45,6 +46,7 @@ class Plan:
     mirror_axes: list[int] = field(default_factory=list)
     average_mirrors: bool = True  # At inference.
     largest_component: list[int] | bool = False  # Label values; or True for all of the foreground as one.
+    classes_touch: bool = False  # They form one piece, and whatever lies apart from it is dropped.
     turn_axis: int | None = None  # Patches turn only about this axis.
     turn_share: float = 0.0
     degrees: float = 0.0
@@ -52,6 +54,7 @@ class Plan:
     contrast: float = 0.0
     artifact_shares: dict[str, float] = field(default_factory=dict)
     foreground_share: float = 0.5
+    paste_share: float = 0.0
     batch_size: int = 2
     max_steps: int = 1
     extent_range: list[list[float]] | None = None  # This and the next three: the least and most of the training cases.

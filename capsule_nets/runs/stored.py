@@ -109,9 +109,11 @@ class Run:
         is_current = "checksum" in self.stored_plan
         return self.stored_inference if is_current else migration.inference(self.stored_inference, self.plan)
 
-    def seen(self) -> tuple[set[str], set[str]]:
-        """Return the digests of the images and of the people that the weights were trained on."""
+    def seen(self, *, with_labels: bool = False) -> tuple[set[str], set[str]]:
+        """Return the digests of the images and of the people that the weights were trained on, or those with labels."""
         record = read_record(self.path)
+        if with_labels and "seen_labelled" in record:
+            return set(record["seen_labelled"]["images"]), set(record["seen_labelled"]["people"])
         if "seen" not in record:
             raise InputError(f"{self.path} does not say which scans it was trained on. Copy its run.json too.")
         return set(record["seen"]), set(record.get("seen_people", ()) or migration.seen_people(self.path, record))

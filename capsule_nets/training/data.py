@@ -14,7 +14,7 @@ from capsule_nets.settings import Settings, TrainSettings
 from capsule_transforms.datasets.cases import Layout
 from capsule_transforms.datasets.description import DataSet, listed_cases, parse_labels
 from capsule_transforms.datasets.fingerprint import Fingerprint, check_labels, fingerprint_all
-from capsule_transforms.datasets.folds import few_of, make_folds, set_aside
+from capsule_transforms.datasets.folds import few_of, few_people, make_folds, set_aside
 from capsule_transforms.datasets.layouts import find_data_set
 from capsule_transforms.datasets.people import head_count, subjects_of
 from capsule_transforms.errors import InputError
@@ -46,7 +46,9 @@ def open_data_set(settings: Settings, plan: Plan | None = None, *, needs_labels:
         data = DataSet(layout)
         data.labelled = listed_cases(data, settings.dataset_dir or Path(), entries, labelled=True)
     elif settings.dataset_dir:
-        data = find_data_set(settings.dataset_dir, layout, needs_labels=needs_labels)
+        # A model that learned from a partly labelled data set can be scored on it.
+        is_partly = not isinstance(settings, TrainSettings) or settings.unlabelled_share > 0
+        data = find_data_set(settings.dataset_dir, layout, needs_labels=needs_labels, partly_labelled=is_partly)
     else:
         raise InputError("No data was given. Set --dataset_dir.")
     data.channels = settings.channels or data.channels
@@ -86,6 +88,12 @@ class Split:
     available: list[Fingerprint]  # The training and validation cases, in the data set's order.
     images: list[Fingerprint]  # Every scan, labelled or not, of people who are not held out.
 
+    @property
+    def unlabelled(self) -> list[Fingerprint]:
+        """The scans that can be learned from, though not from their labels."""
+        labelled = {each.image_digest for each in self.available}
+        return [each for each in self.images if each.image_digest not in labelled]
+
 
 @dataclass
 class TrainingData:
@@ -105,7 +113,8 @@ class TrainingData:
             data.channels = data.channels or start.channels
             if len(data.channels) != len(start.channels):
                 raise InputError(f"{settings.start_from} takes {start.channels}, but the data has {data.channels}.")
-        cases = data.labelled + (data.unlabelled if settings.pretrain_steps or not needs_labels else [])
+        takes_unlabelled = settings.pretrain_steps or settings.unlabelled_share or not needs_labels
+        cases = data.labelled + (data.unlabelled if takes_unlabelled else [])
         found = fingerprint_all(cases, len(data.channels) if data.channels else None, declared, data.problems)
         if start and (declared == start.labels or (not declared and fits_labels(found, start))):
             declared, aliases = start.labels, aliases or start.label_aliases
@@ -155,7 +164,8 @@ class TrainingData:
             logger.info("Leaving %d scan(s) of the held-out people out of training.", len(others) - len(pool))
         if self.labelled and not pool:
             raise InputError("Every other case is of a held-out person. Hold out fewer, or set --subject_pattern.")
-        available = few_of(pool, settings.labelled_cases, settings.seed, settings.subject_pattern)
+        available = few_people(pool, settings.labelled_people, settings.seed, settings.subject_pattern)
+        available = few_of(available, settings.labelled_cases, settings.seed, settings.subject_pattern)
         training, validation = (
             set_aside(available, settings.subject_pattern) if settings.val_interval else (available, [])
         )

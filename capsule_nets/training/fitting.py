@@ -50,8 +50,9 @@ class Fitting:
     evaluator, which holds each scan's logits whole.
     """
 
-    def __init__(self, trainer: Trainer, settings: TrainSettings, folder: RunFolder) -> None:
-        self.trainer, self.settings, self.folder = trainer, settings, folder
+    def __init__(self, trainer: Trainer, settings: TrainSettings, folder: RunFolder, **stateful: Any) -> None:
+        """``stateful`` are further parts with a ``state_dict``, for the checkpoint."""
+        self.trainer, self.settings, self.folder, self.stateful = trainer, settings, folder, stateful
         self.progress, self.steps = Progress(), trainer.steps
         self.pending: list[dict[str, Tensor]] = []
         self.news: dict[str, float] = {}  # What this step adds to the history.
@@ -160,7 +161,7 @@ class Fitting:
             self.stopper(dice)  # type: ignore[arg-type]
 
     def parts(self) -> dict[str, Any]:
-        parts = {"optimizer": self.trainer.optimizer, "scheduler": self.trainer.scheduler}
+        parts = {"optimizer": self.trainer.optimizer, "scheduler": self.trainer.scheduler} | self.stateful
         return {name: part for name, part in parts.items() if part is not None}
 
     def save(self) -> None:

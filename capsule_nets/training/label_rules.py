@@ -11,6 +11,7 @@ from capsule_transforms.datasets.structures import Structure
 from capsule_transforms.io.labels import class_indices
 
 FEWEST_CASES = 8  # Fewer cannot show that something never happens.
+FEWEST_ORGANS, ORGAN_SIZES = 3, 4  # Cases that suffice for pieces, if their volumes are within this factor.
 ONE_SIDED = 0.8  # Of the cases. A feature with one sign in more of them tells the sides apart.
 LEAST_OFFSET, LEAST_TILT = 0.1, 0.1  # Of the smaller structure's extent; and a correlation.
 LEAST_HANDEDNESS = 0.1  # The mean squared change, in variances, when the usual surroundings are mirrored.
@@ -80,15 +81,26 @@ def mirror_axes(anatomy: Anatomy, is_flat: np.ndarray, names: Mapping[int, str])
     return [axis for axis, cause in against.items() if not cause], reason or "the labels favour no side"
 
 
+def is_like_an_organ(anatomy: Anatomy) -> bool:
+    """Tell whether the foreground has about the same size and place in every case, as lesions have not."""
+    volumes, moves = anatomy.all(0, "volume"), np.ptp(anatomy.all(0, "offset"), axis=0)
+    return bool(volumes.max() < ORGAN_SIZES * volumes.min() and (moves < anatomy.all(0, "extent").mean(0)).all())
+
+
+def is_one_piece(anatomy: Anatomy, value: int) -> bool:
+    fractions = anatomy.all(value, "largest_fraction")
+    is_usual = len(fractions) >= FEWEST_CASES or (len(fractions) == len(anatomy.cases) >= FEWEST_ORGANS)
+    return bool(is_usual and fractions.min() >= WHOLE_PIECE)
+
+
 def single_pieces(anatomy: Anatomy, slice_axis: int | None, names: Mapping[int, str]) -> tuple[list[int], str]:
     """List the classes that are one compact piece in every training case."""
-    axes, single = [axis for axis in range(3) if axis != slice_axis], []
-    if len(anatomy.cases) < FEWEST_CASES:
-        return [], f"it takes {FEWEST_CASES} labelled cases to show that it is safe"
+    axes, single, count = [axis for axis in range(3) if axis != slice_axis], [], len(anatomy.cases)
+    if count < FEWEST_CASES and not (count >= FEWEST_ORGANS and is_like_an_organ(anatomy)):
+        return [], f"it takes {FEWEST_CASES} labelled cases to show that it is safe, or {FEWEST_ORGANS} that are alike"
     for value in anatomy.classes:
-        fractions = anatomy.all(value, "largest_fraction")
         slenderness = np.median(anatomy.all(value, "extent").max(1)) / anatomy.thickness(value, axes)
-        if len(fractions) >= FEWEST_CASES and fractions.min() >= WHOLE_PIECE and slenderness < MOST_SLENDER:
+        if is_one_piece(anatomy, value) and slenderness < MOST_SLENDER:
             single.append(value)
     others = [names[value] for value in anatomy.classes if value not in single]
     return single, f"rare, slender or in several pieces: {', '.join(others)}" if others else "one piece in every case"

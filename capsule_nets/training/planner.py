@@ -20,6 +20,8 @@ from capsule_transforms.preprocessing.familiarity import sizes
 
 BATCH_PIXELS = 8 * 96**2
 STEPS = {3: 1300, 2: 1800}  # By the network's dimensions, for one class whose region fits one batch.
+USUAL_CASES = 60
+FRAME_ROOM = 1.12  # Times the longest side of the median scan.
 MOST_MIRRORED_VOXELS, MOST_RESCALED_VOXELS = 2**23, 2**20
 ARTIFACT_SHARES = {
     "MRI": {"shading": 0.08, "motion": 0.04, "gibbs": 0.02, "ghosting": 0.02, "noise": 0.04},
@@ -70,6 +72,7 @@ class Planner:
         self.plan_intensities()
         self.plan_dimensions()
         self.plan_grid()
+        self.plan_frame()
         self.plan_network_and_steps()
         self.plan_augmentation()
         self.describe_cases()
@@ -93,7 +96,7 @@ class Planner:
         has_no_zeros = np.median([each.zero_fraction for each in self.cases]) < 1e-3
         self.decide("ignore_zeros", bool(is_planned and has_no_zeros and not pictures))
         self.decide("air", 0.1 * is_planned)
-        self.decide("remove_stripes", False)
+        self.decide("remove_stripes", is_planned and kind == "MRI")
         self.decide("antialias", is_planned)
 
     def plan_dimensions(self) -> None:
@@ -147,6 +150,20 @@ class Planner:
         self.chosen["window_size"] = np.where(is_tiled, np.multiply(patch, 2), patch).tolist()
         self.decide("foreground_share", 0.92 if self.locates else 0.5, inherits=False)
 
+    def plan_frame(self) -> None:
+        is_wanted = bool(self.start and self.start.frame_side) if self.settings.orient is None else self.settings.orient
+        side, reason = None, "scans are taken to lie as these do; see --orient"
+        if is_wanted and not (isinstance(inferer := self.settings.inferer, dict) and inferer.get("orienter")):
+            reason = "the config's inferer has no orienter"
+        elif is_wanted and thick_axis(self.native, self.is_flat) is not None:
+            reason = "thick slices and pictures cannot be turned out of their plane"
+        elif is_wanted and len(self.cases) < label_rules.FEWEST_CASES:
+            reason = f"it takes {label_rules.FEWEST_CASES} cases to learn the frame"
+        elif is_wanted:
+            side = self.start and self.start.frame_side if self.has_same_classes else None
+            side, reason = side or round(FRAME_ROOM * float(self.extent.max()), 1), "it was asked for"
+        self.chosen["frame_side"], self.reasons["frame_side"] = side, reason
+
     def plan_network_and_steps(self) -> None:
         patch = [size for axis, size in enumerate(self.chosen["patch_size"]) if axis != self.axis]
         classes, dims = len(self.meaning["labels"]) - 1, len(patch)
@@ -171,12 +188,17 @@ class Planner:
         values = self.decide("largest_component", *label_rules.single_pieces(self.anatomy, self.axis, names))
         if isinstance(values, list) and not set(values) <= names.keys():
             raise InputError(f"--largest_component is {values}, but the labels are {list(names)}. Name some of those.")
+        is_each_whole = self.locates and len(names) > 2 and values == list(names)[1:]
+        chosen["classes_touch"] = is_each_whole and label_rules.is_one_piece(self.anatomy, 0)
         chosen["turn_axis"] = self.axis if self.is_thick else None
         has_no_direction = self.is_thick and {0, 1, 2} - {self.axis} <= set(axes)
-        chosen["degrees"] = 180.0 if has_no_direction else 30 * strength
+        # Thick slices are angled for each patient, and a few cases cannot show by how much that varies.
+        widening = math.sqrt(max(USUAL_CASES / len(self.cases), 1)) if self.is_thick else 1
+        chosen["degrees"] = 180.0 if has_no_direction else min(round(30 * strength * widening, 0), 180.0)
         # The fewer the cases, the more often each is seen, and the more it needs to vary.
         scarcity = float(np.clip(0.9 - 0.2 * math.log10(len(self.cases)), 0.4, 0.8))
         chosen["turn_share"] = round(scarcity, 2)
+        self.decide("paste_share", 0.0, inherits=False)
         chosen["contrast"] = round(
             0.05 * strength if chosen["modality"] == "CT" else (0.5 * scarcity - 0.07) * strength, 2
         )
@@ -238,6 +260,7 @@ def plan_rows(plan: Plan) -> list[list[str]]:
         "spatial_dims": ("Network", f"{plan.spatial_dims}D" + f", on {plan.slices} slices" * (plan.slices > 1)),
         "spacing": ("Spacing", sizes(plan.spacing)),
         "locator_zoom": ("Locate first", f"at {sizes(np.divide(plan.spacing, zoom))}" if zoom else "no"),
+        "frame_side": ("Any orientation", f"by a view of {plan.frame_side:g} mm" if plan.frame_side else "no"),
         "patch_size": ("Patches", f"{plan.batch_size} of {sizes(plan.patch_size)}"),
         "depth": ("Depth", f"{plan.depth} halvings"),
         "width": ("Width", f"{plan.width} channels"),

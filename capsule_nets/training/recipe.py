@@ -1,14 +1,16 @@
 """A config with its plan filled in, and the parts that are built from it."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from monai.bundle import ConfigParser
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from capsule_nets.hardware import Hardware
@@ -19,7 +21,7 @@ from capsule_nets.runs.plan import Plan
 from capsule_nets.settings import TrainSettings
 from capsule_nets.training.data import TrainingData
 from capsule_nets.training.planner import Planner, class_weights
-from capsule_nets.training.trainer import Batches, Trainer, class_indices
+from capsule_nets.training.trainer import Trainer
 from capsule_transforms import Resampled
 from capsule_transforms.augmentation.patches import Patches
 from capsule_transforms.augmentation.prepared import CaseStore, Prepared
@@ -28,6 +30,7 @@ from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.io.images import read_image
 from capsule_transforms.io.labels import read_classes
 
+logger = logging.getLogger(__name__)
 REHEARSAL_STEPS = 1000  # Long enough that a rehearsal stays in the warm-up.
 
 
@@ -63,7 +66,7 @@ class Recipe:
         if len(settings.class_weights or plan.labels) != len(plan.labels):
             raise InputError(f"There are {len(plan.labels)} classes with the background. Give as many --class_weights.")
         recipe = cls(settings, plan, cases, hardware)
-        recipe.check_grids(data.labelled + data.unlabelled)
+        recipe.check_grids(data.labelled + data.unlabelled * bool(settings.pretrain_steps))
         return recipe.fitted_to_network()
 
     def parser(self, **values: Any) -> ConfigParser:
@@ -106,14 +109,22 @@ class Recipe:
             build(parser, key)
         return {key: spelled_out(parser, key) for key in MODEL_KEYS}
 
-    def prepare(self, cases: Sequence[Fingerprint], store: CaseStore, *, with_labels: bool = True) -> list[Prepared]:
+    def prepare(
+        self, cases: Sequence[Fingerprint], store: CaseStore, *, with_labels: bool = True, skips_unlike: bool = False
+    ) -> list[Prepared]:
         plan, preprocessing, prepared = self.plan, build(self.parser(), "preprocessing"), []
         for each in tqdm(cases, "Preparing", unit="case", leave=False, delay=2):
             scan, classes = read_image(each.case.images, len(plan.channels), quiet=True), None
             if with_labels and each.case.label:
                 stored = read_classes(each.case.label, scan, plan.labels, plan.label_aliases)
                 classes = torch.from_numpy(scan.on_ras_axes(stored).copy())
-            image = prepare(preprocessing, scan)["image"]
+            try:
+                image = prepare(preprocessing, scan, allow_unlike=not skips_unlike)["image"]
+            except InputError:
+                if not skips_unlike:
+                    raise
+                logger.warning("Not learning from %s, which is unlike the labelled scans.", scan.path)
+                continue
             prepared.append(store.prepare(image, classes, self.settings.planner, plan.locator_zoom))
         return prepared
 
@@ -130,21 +141,23 @@ class Recipe:
             device=self.hardware.device,
             seed=self.settings.seed,
             foreground_share=plan.foreground_share,
+            paste_share=plan.paste_share,
             locator_share=self.settings.locator_share,
             augmentation=build(parser, "augmentation"),
             pose=build(parser, "pose"),
             **sizes,
         )
 
-    def batches(self, prepared: Sequence[Prepared], trainer: Trainer) -> Batches:
-        patches = self.patches(prepared)
-
-        def batch(step: int) -> tuple[Tensor, Tensor]:
-            drawn = patches(step)
-            return drawn["image"], drawn["label"] if trainer.takes_fractions else class_indices(drawn["label"])
-
-        return batch
+    def swept_voxels(self, cases: Sequence[Fingerprint]) -> float:
+        """Estimate how many voxels go through the network when one of the cases is segmented."""
+        plan = self.plan
+        grid = np.mean([(each.extent / plan.spacing).prod() for each in cases])
+        mirrors = 2 ** (len(plan.mirror_axes) * plan.average_mirrors)
+        if not plan.locator_zoom:
+            return float(mirrors * grid)
+        boxes = mirrors * len(plan.refine_scales) * plan.batch_size * np.prod(plan.patch_size)
+        return float(grid * np.prod(plan.locator_zoom) + boxes)
 
     def seconds_a_step(self, prepared: Sequence[Prepared]) -> float:
         trainer = Trainer(self.parser(max_steps=REHEARSAL_STEPS), self.hardware)
-        return trainer.seconds_a_step(self.batches(prepared, trainer))
+        return trainer.seconds_a_step(trainer.batches_of(self.patches(prepared)))

@@ -79,6 +79,13 @@ class Trainer:
             raise InputError(f"There is no setting --train::trainer::{min(odd)} here. Remove it.")
         self.make_engine, self.inferer = build(parser, "train::trainer"), build(parser, "train::inferer")
 
+    def batches_of(self, patches: Callable[[int], dict[str, Tensor]]) -> Batches:
+        def batch(step: int) -> tuple[Tensor, Tensor]:
+            drawn = patches(step)
+            return drawn["image"], drawn["label"] if self.takes_fractions else class_indices(drawn["label"])
+
+        return batch
+
     def engine(self, batches: Batches, first: int = 0, *, is_rehearsal: bool = False) -> Any:
         """Make the engine that takes the steps from ``first`` on. A rehearsal has no handlers and no other process."""
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 HOMES = {
     "Locator": "inference.locator",
+    "Orienter": "inference.orienter",
     "Run": "runs.stored",
     "Segmentation": "inference.segmenter",
     "Segmenter": "inference.segmenter",

@@ -16,8 +16,10 @@ from capsule_nets.hardware import Hardware
 from capsule_nets.runs.stored import Run
 from capsule_nets.settings import TrainSettings
 from capsule_nets.training.data import Split, TrainingData
+from capsule_nets.training.orienting import frame_steps, seconds_a_frame_step
 from capsule_nets.training.planner import class_counts, plan_rows
 from capsule_nets.training.recipe import Recipe
+from capsule_nets.training.teacher import LABELLING_SHARE
 from capsule_nets.training.trainer import class_indices
 from capsule_nets.workflows.commands import Overlays, call
 from capsule_nets.workflows.training import checked_data, training_settings
@@ -78,12 +80,12 @@ def estimate(recipe: Recipe, split: Split, prepared: list[Prepared], preparing: 
     """Estimate a fold's cost from some real steps, and from the seconds and bytes of preparing a case."""
     settings, plan, step = recipe.settings, recipe.plan, recipe.seconds_a_step(prepared)
     batch = plan.batch_size * np.prod(plan.patch_size)
-    grid = np.mean([(each.extent / plan.spacing).prod() for each in split.training])
-    swept = grid * np.prod(plan.locator_zoom) + batch if plan.locator_zoom else grid
-    mirrors = 2 ** (len(plan.mirror_axes) * plan.average_mirrors)
-    scoring = 3 * preparing + step * FORWARD_OF_A_STEP * WINDOW_OVERLAP * mirrors * swept / batch
+    scoring = 3 * preparing + step * FORWARD_OF_A_STEP * WINDOW_OVERLAP * recipe.swept_voxels(split.training) / batch
     validations = plan.max_steps // settings.val_interval if settings.val_interval else 0
     seconds = preparing * len(split.training) + step * (plan.max_steps + settings.pretrain_steps / 2) + REPORT_SECONDS
+    if settings.unlabelled_share and split.unlabelled:
+        seconds += preparing * len(split.unlabelled) + LABELLING_SHARE * step * plan.max_steps
+    seconds += seconds_a_frame_step(recipe, prepared) * frame_steps(recipe, plan.max_steps)
     seconds += scoring * (len(split.held_out) + validations * len(split.validation))
     kept = min(case_bytes * len(split.training), settings.memory_gb * 1e9) - case_bytes * len(prepared)
     largest = max(np.prod(each.shape) for each in split.training) * len(plan.channels)

@@ -26,7 +26,7 @@ from capsule_nets.training.processes import on_rank_zero
 from capsule_nets.workflows.commands import Overlays, call
 from capsule_nets.workflows.config import validate
 from capsule_nets.workflows.evaluation import checked_cases
-from capsule_transforms.augmentation.corruptions import ARTIFACTS, ROTATIONS, Condition, filled
+from capsule_transforms.augmentation.corruptions import ARTIFACTS, RANDOM_ROTATION, ROTATIONS, Condition, filled
 from capsule_transforms.datasets.fingerprint import Fingerprint
 from capsule_transforms.datasets.people import subjects_of
 from capsule_transforms.errors import InputError
@@ -75,6 +75,7 @@ def conditions_of(settings: RobustnessSettings) -> list[Condition]:
         if unknown := [name for name in getattr(settings, key) if name not in known]:
             raise InputError(f"--{key} has {unknown[0]!r}. Choose among {', '.join(known)}.")
     kinds = [(f"rotation_{axis}", settings.angles) for axis in settings.axes]
+    kinds += [(RANDOM_ROTATION, list(range(1, settings.random_rotations + 1)))]
     kinds += [(artifact, settings.severities) for artifact in settings.artifacts]
     every = (Condition(kind, level) for kind, levels in kinds for level in sorted(levels) if level)
     return [Condition(), *dict.fromkeys(every)]

@@ -26,7 +26,7 @@ from capsule_transforms.errors import InputError
 from capsule_transforms.io.files import read_json
 
 logger = logging.getLogger(__name__)
-BUNDLE_PARTS = ("configs/*", "docs/*", "models/model.pt", "LICENSE")
+BUNDLE_PARTS = ("configs/*", "docs/*", "models/*.pt", "LICENSE")
 
 
 def train(bundle: str | PathLike | None = None, /, *, recipe: Overlays = (), **options: Any) -> Run:

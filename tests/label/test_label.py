@@ -15,7 +15,7 @@ import psutil
 import pytest
 import requests
 import SimpleITK as sitk
-from helpers import AFFINE, blocks, dice, reoriented, run, save, voxels_of
+from helpers import AFFINE, blocks, dice, read, reoriented, run, save, voxels_of
 from monailabel.client import MONAILabelClient
 from monailabel.client.client import MONAILabelClientException
 from PIL import Image
@@ -227,6 +227,20 @@ def test_a_worse_version_is_kept_but_not_served(trained, tmp_path):
     assert versions.names() == ["original", "version_1"]
     with pytest.raises(InputError, match="versions of other weights"):
         Versions(versions.path("version_1"), versions.folder)
+
+
+def test_unlabelled_scans_are_learned_from_and_can_judge_once_labelled(trained, tmp_path):
+    cases = []
+    for k in range(5):
+        image, label = (save(tmp_path / f"{part}{k}.nii", each) for part, each in zip("ab", blocks(60 + k)))
+        cases.append(Case(f"a{k}", (image,), label))
+    (broken := tmp_path / "broken.nii").write_text("no scan")
+    unlabelled = [Case("broken", (broken,)), *(Case(each.name, each.images) for each in cases[2:])]
+    versions, recipe = Versions(trained, tmp_path / "versions", names=["box", "cube"]), {"unlabelled_share": 0.6}
+    versions.fine_tune(dict.fromkeys(cases[:2], ()), unlabelled, max_steps=2, **recipe)
+    assert read(versions.path("served") / "metrics.json")["run"]["unlabelled scans"] == 3
+    outcome = versions.fine_tune(dict.fromkeys(cases[:3], ()), unlabelled[2:], max_steps=2, **recipe)
+    assert outcome["judged_on"] == ["a2"]
 
 
 def test_a_submitted_label_is_read_by_its_names_or_else_by_the_only_meaning_that_fits(tmp_path):

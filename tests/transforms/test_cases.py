@@ -240,3 +240,17 @@ def test_the_papers_hippocampus_folds():
     folds = make_folds(facts(cases), 4, "paper")
     assert folds[0][:3] == [cases[k].name for k in (233, 173, 37)]
     assert folds == [[cases[k].name for k in order[fold::4]] for fold in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("names", "unlabelled"),
+    [
+        (["images/a.nii", "labels/a.nii", "images/b.nii", "imagesTs/c.nii"], ["c", "b"]),
+        (["p1/p1_f1.nii", "p1/p1_f1_gt.nii", "p1/p1_4d.nii", "p2/p2_f12.nii", "p2/p2_4d.nii"], ["p2/p2_f12"]),
+        (["case_1/imaging.nii", "case_1/segmentation.nii", "case_2/imaging.nii"], ["case_2/imaging"]),
+    ],
+)
+def test_images_without_a_label_in_a_partly_labelled_data_set(tmp_path, names, unlabelled):
+    data = find_data_set(touch(tmp_path, *names), Layout(), partly_labelled=True)
+    assert len(data.labelled) == 1 and not data.problems.messages
+    assert [case.name for case in data.unlabelled] == unlabelled

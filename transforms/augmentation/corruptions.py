@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from capsule_transforms.augmentation.poses import cut_obliquely
 from capsule_transforms.io.scans import Scan
+from capsule_transforms.preprocessing.resampling import resize
 
 ROTATIONS = {"x": (1, 0, 0), "y": (0, 1, 0), "z": (0, 0, 1), "all": (1, 1, 1)}
 Random = np.random.Generator
@@ -58,7 +59,24 @@ def shading(scan: Scan, severity: float, rng: Random) -> np.ndarray:
     return through(torchio().BiasField((severity * rng.uniform(-0.5, 0.5, 20)).tolist(), 3), scan)
 
 
-ARTIFACTS = {each.__name__: each for each in (gibbs, motion, ghosting, spike, shading)}
+# Training has no likeness of the next two.
+def anisotropy(scan: Scan, severity: float, rng: Random) -> np.ndarray:
+    """Slices that are thicker along one axis, interpolated back to the scan's grid."""
+    size, axis = list(scan.shape), rng.choice(np.flatnonzero(np.array(scan.shape) > 1))
+    size[axis] = max(round(size[axis] / (1 + severity * rng.uniform(1, 3))), 1)
+    return resize(resize(torch.from_numpy(scan.voxels), size), scan.shape).numpy()
+
+
+def void(scan: Scan, severity: float, rng: Random) -> np.ndarray:
+    """The signal is lost around one point, as it is near metal or air."""
+    places = np.ix_(*(np.arange(size) - rng.uniform(0.2, 0.8) * (size - 1) for size in scan.shape))
+    radius = severity * rng.uniform(0.05, 0.1) * max(scan.spacing * scan.shape)
+    squares = sum(np.square(line * step / radius, dtype=np.float32) for line, step in zip(places, scan.spacing))
+    return scan.voxels * (1 - np.exp(-squares / 2))
+
+
+ARTIFACTS = {each.__name__: each for each in (gibbs, motion, ghosting, spike, shading, anisotropy, void)}
+RANDOM_ROTATION = "rotation_random"
 
 
 def as_magnitude(artifact: Callable, scan: Scan, severity: float, rng: Random) -> np.ndarray:
@@ -103,7 +121,7 @@ def rotate(scan: Scan, classes: np.ndarray, degrees: np.ndarray) -> tuple[Scan, 
 
 @dataclass(frozen=True)
 class Condition:
-    """``clean``; ``rotation_x`` and its kin, with a level in degrees; or an artifact, with a severity."""
+    """``clean``; ``rotation_x`` and its kin, by degrees; ``rotation_random``, by draw; or an artifact, by severity."""
 
     kind: str = "clean"
     level: float = 0
@@ -117,9 +135,11 @@ class Condition:
         if self.kind == "clean":
             return scan, classes
         scan = filled(scan)  # One missing voxel would spread over all of k-space.
+        rng = np.random.default_rng([seed, *(zlib.crc32(ascii(text).encode()) for text in (case, self.kind))])
+        if self.kind == RANDOM_ROTATION:
+            return rotate(scan, classes, Rotation.random(int(self.level), rng)[-1].as_euler("xyz", degrees=True))
         if self.kind not in ARTIFACTS:
             return rotate(scan, classes, self.level * np.array(ROTATIONS[self.kind.removeprefix("rotation_")]))
-        rng = np.random.default_rng([seed, *(zlib.crc32(ascii(text).encode()) for text in (case, self.kind))])
         return replace(scan, voxels=as_magnitude(ARTIFACTS[self.kind], scan, self.level, rng)), classes
 
     def suits(self, shape: Sequence[int]) -> bool:

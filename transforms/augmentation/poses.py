@@ -62,8 +62,10 @@ def box_around(centre: np.ndarray, size: Sequence[int], matrix: np.ndarray, shap
     return tuple(map(slice, low, np.clip(centre + reach + 1, low + 1, shape).astype(int)))
 
 
-def cut_obliquely(volume: Tensor, centre: np.ndarray, size: Sequence[int], matrix: np.ndarray, mode: str) -> Tensor:
-    """Sample ``[channels, *size]`` around ``centre``, in two or three dimensions, with 0 outside the volume."""
+def cut_obliquely(
+    volume: Tensor, centre: np.ndarray, size: Sequence[int], matrix: np.ndarray, mode: str, outside: str = "zeros"
+) -> Tensor:
+    """Sample ``[channels, *size]`` around ``centre``, in two or three dimensions. The modes are ``grid_sample``'s."""
     shape = np.array(volume.shape[1:])
     source = volume.float()
     # grid_sample's coordinates run from -1 to 1 over the volume, with the last axis first.
@@ -71,4 +73,4 @@ def cut_obliquely(volume: Tensor, centre: np.ndarray, size: Sequence[int], matri
     grid = source.new_tensor(((2 * centre + 1) / shape - 1)[::-1].copy())
     for step, count in zip(steps, size):
         grid = grid[..., None, :] + (torch.arange(count, device=volume.device)[:, None] - (count - 1) / 2) * step
-    return grid_sample(source[None], grid[None], mode, align_corners=False)[0].to(volume.dtype)
+    return grid_sample(source[None], grid[None], mode, outside, align_corners=False)[0].to(volume.dtype)

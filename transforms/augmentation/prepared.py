@@ -69,6 +69,10 @@ class CaseStore:
         self.used_bytes = 0
         shutil.rmtree(spill, ignore_errors=True)
 
+    def emptied(self, name: str) -> "CaseStore":
+        """Return a store inside this one for things that are replaced, with the memory that is left."""
+        return CaseStore(self.device, self.spill / name, self.memory_bytes - self.used_bytes)
+
     def keep(self, tensor: Tensor) -> Tensor | Path:
         self.used_bytes += tensor.nbytes
         if self.used_bytes <= self.memory_bytes:
@@ -81,9 +85,14 @@ class CaseStore:
         self, image: Tensor, classes: Tensor | None, is_soft: bool, locator_zoom: Sequence[float] | None = None
     ) -> Prepared:
         """Keep a pre-processed ``image``, with class indices that span the same box on any grid."""
-        case, size = Prepared(self.keep(image)), list(image.shape[1:])
-        if classes is None:
-            return case
+        case = Prepared(self.keep(image))
+        return case if classes is None else self.with_label(case, classes, is_soft, locator_zoom)
+
+    def with_label(
+        self, unlabelled: Prepared, classes: Tensor, is_soft: bool, locator_zoom: Sequence[float] | None
+    ) -> Prepared:
+        case, image = Prepared(unlabelled.image), opened(unlabelled.image)
+        size = list(image.shape[1:])
         label = (
             soft_label(classes, size) if is_soft else interpolate(classes[None, None], size, mode="nearest-exact")[0]
         )

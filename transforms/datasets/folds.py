@@ -81,6 +81,17 @@ def set_aside(cases: Sequence[Fingerprint], pattern: str | None) -> tuple[list[F
     return training, [each for k in order[:count] for each in people[k]]
 
 
+def few_people(cases: Sequence[Fingerprint], count: int, seed: int, pattern: str | None) -> list[Fingerprint]:
+    """Draw ``count`` people with all of their cases, or everyone for 0. A smaller draw is part of a larger one."""
+    if not count:
+        return list(cases)
+    if count > len(people := group_people(cases, pattern)):
+        raise InputError(f"--labelled_people is {count}, but there are {len(people)} training people. Lower it.")
+    drawn = np.random.default_rng([seed, 3]).permutation(len(people))[:count]
+    names = {each.case.name for index in drawn for each in people[index]}
+    return [each for each in cases if each.case.name in names]
+
+
 def few_of(cases: Sequence[Fingerprint], count: int, seed: int, pattern: str | None) -> list[Fingerprint]:
     """Draw ``count`` cases from as many people as can be, or all for 0. A smaller draw is part of a larger one."""
     if not count:

@@ -34,8 +34,11 @@ def require_folder(path: Path) -> None:
         raise InputError(f"{path.absolute()} is not a folder. Set --dataset_dir to the folder of your data set.")
 
 
-def find_data_set(root: Path, layout: Layout, *, needs_labels: bool = True) -> DataSet:
-    """Problems with single cases are kept in ``problems``, to be listed with those found by reading the files."""
+def find_data_set(root: Path, layout: Layout, *, needs_labels: bool = True, partly_labelled: bool = False) -> DataSet:
+    """Problems with single cases are kept in ``problems``, to be listed with those found by reading the files.
+
+    Where the data may be ``partly_labelled``, an image that lacks a label is an unlabelled scan, and no mistake.
+    """
     require_folder(root)
     entries = {path.name.lower(): path for path in files.visible(root)}
     images, labels = (
@@ -47,13 +50,16 @@ def find_data_set(root: Path, layout: Layout, *, needs_labels: bool = True) -> D
         listed = read_description(data, entries["dataset.json"])
     if not listed:
         if images and labels:
-            pair_folders(data, images, labels)
+            pair_folders(data, images, labels, partly_labelled)
         elif layout.label_suffix:
             pair_by_suffix(data, root)
         elif not pair_by_label_names(data, root) and not needs_labels:
             data.unlabelled = find_inputs(root, data.layout, data.problems)
         if images and labels and "imagests" in entries:
             data.unlabelled = find_inputs(entries["imagests"], data.layout, Problems(), needs_any=False)
+    if partly_labelled and data.labelled:
+        folders = [each for each in (images, entries.get("imagests")) if each and labels]
+        add_other_images(data, root, folders)
     if not data.labelled and (needs_labels or not data.unlabelled):
         data.problems.raise_if_any("No usable cases.")
         raise InputError(
@@ -67,6 +73,20 @@ def find_data_set(root: Path, layout: Layout, *, needs_labels: bool = True) -> D
             ]
             break
     return data
+
+
+def add_other_images(data: DataSet, root: Path, folders: list[Path]) -> None:
+    """Add the other scans in the images' ``folders`` or, with none, those named like a labelled one."""
+
+    def form(case: Case) -> tuple[str, ...]:
+        return tuple(re.sub(r"\d+", "0", str(path)) for path in case.images)
+
+    taken = {path for case in data.labelled + data.unlabelled for path in case.images}
+    forms = set(map(form, data.labelled))
+    for folder in dict.fromkeys(folders or [root]):
+        for case in find_inputs(folder, data.layout, Problems(), needs_any=False):
+            if taken.isdisjoint(case.images) and (folders or form(case) in forms):
+                data.unlabelled.append(case)
 
 
 def attach_labels(data: DataSet, cases: list[Case], labels: dict[str, list[Path]]) -> list[Case]:
@@ -113,7 +133,7 @@ def suffix_hint(images: Collection[str], labels: Collection[str]) -> str:
     return ""
 
 
-def pair_folders(data: DataSet, images: Path, labels: Path) -> None:
+def pair_folders(data: DataSet, images: Path, labels: Path, partly_labelled: bool) -> None:
     image_names, label_names = scans_in(images), scans_in(labels)
     if suffix := data.layout.label_suffix:
         label_names = {name.removesuffix(suffix): paths for name, paths in label_names.items()}
@@ -127,8 +147,9 @@ def pair_folders(data: DataSet, images: Path, labels: Path) -> None:
     without = attach_labels(data, cases, label_names)
     if not data.labelled and (hint := suffix_hint([case.name for case in cases], label_names)):
         raise InputError(f"No label in {labels} has the name of an image. {hint}")
-    for case in without:
-        data.problems.add(f"{case.images[0]} has no label in {labels}. Add one, or move the scan to imagesTs.")
+    for case in () if partly_labelled else without:
+        remedy = "Add one, move the scan to imagesTs, or learn from it with ss_3dcapsnet"
+        data.problems.add(f"{case.images[0]} has no label in {labels}. {remedy}.")
 
 
 def pair_by_suffix(data: DataSet, root: Path) -> None:

@@ -51,6 +51,12 @@ def restored_blocks(members: Sequence[Logits], shape: Sequence[int]) -> Iterator
         row += mean.shape[1]
 
 
+def expected_dice(totals: Tensor, max_probability: Tensor, classes: Tensor) -> float:
+    """Return the mean Dice that probabilities with these ``totals`` by class expect of the mask's foreground."""
+    wins, agreed = (classes.flatten().bincount(each, len(totals))[1:] for each in (None, max_probability.flatten()))
+    return float((2 * agreed / (totals[1:] + wins))[wins > 0].mean().nan_to_num())
+
+
 class RestoreClassesd(Transform):
     """Turns the logits in ``pred`` into probabilities, resamples those to the scan, and takes the likeliest class.
 
@@ -83,12 +89,19 @@ class KeepLargestd(Transform):
 
     Args:
         classes: the class indices to clean, each by itself. True takes all of the foreground as one.
+        together: the classes touch, so first keep only the piece of foreground that holds the most of them all.
     """
 
     classes: Sequence[int] | bool
+    together: bool = False
 
     def __call__(self, data: dict) -> dict:
         mask = data["pred"][0].numpy()
+        for box in ndimage.find_objects((mask > 0).view(np.uint8)) if self.together else ():
+            pieces, count = ndimage.label(is_marked := mask[box] > 0, np.ones((3, 3, 3)))
+            width = int(mask[box].max()) + 1
+            sizes = np.bincount(pieces[is_marked] * width + mask[box][is_marked], minlength=(count + 1) * width)
+            mask[box][pieces != np.log1p(sizes.reshape(-1, width)).sum(1).argmax()] = 0
         groups = (mask > 0).view(np.uint8) if self.classes is True else mask
         for index, box in enumerate(ndimage.find_objects(groups), 1):
             if box and (self.classes is True or index in (self.classes or ())):

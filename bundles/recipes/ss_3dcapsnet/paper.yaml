@@ -1,5 +1,6 @@
 # The chapter's SS-3DCapsNet.
 pretrain_steps: 10000
+unlabelled_share: 0
 network_def:
   _target_: capsule_nets.SS3DCapsNet
   in_channels: "@in_channels"

@@ -12,6 +12,9 @@ network_def:
   up_channels: $[96, 64, 32, @width // (@spatial_dims - 1)][-@depth:]
   decoder_channels: $[96, 64, max(@width, 32), @width][-@depth:]
 
+# The most of the patches that come from unlabelled scans, with the labels of a running average of the network.
+unlabelled_share: 0.6
+
 # Unless --pretrained names a run of pretrain.yaml, each fold pre-trains first, without the people it scores.
 pretrain_steps: 200
 pretext_loss:

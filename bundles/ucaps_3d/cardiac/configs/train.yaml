@@ -28,6 +28,7 @@ loss:
   cross_entropy: 1.0
   class_weights: "@class_weights"
   dice: 1.0
+  calibrated: $@unlabelled_share > 0
   margin: 0.1 # This and the next count only for capsule networks.
   reconstruction: 0.01
 
@@ -112,13 +113,23 @@ inferer:
     margin: "@plan::margin"
     least_voxels: "@plan::least_voxels"
     scales: "@plan::refine_scales"
+  orienter:
+    _target_: capsule_nets.workflows.Orienter
+    _disabled_: $not @plan::frame_side
+    network: {_target_: capsule_nets.FrameCapsule, in_channels: "@plan::channel_count"}
+    side: "@plan::frame_side"
+    spacing: "@plan::spacing"
+    bundle_root: "@bundle_root"
 
 # From logits to the mask. Between the first and the last, pred holds class indices on the scan's voxels.
 postprocessing:
   _target_: Compose
   transforms:
     - {_target_: capsule_transforms.RestoreClassesd}
-    - {_target_: capsule_transforms.KeepLargestd, _disabled_: "$not @plan::largest_classes", classes: "@plan::largest_classes"}
+    - _target_: capsule_transforms.KeepLargestd
+      _disabled_: $not @plan::largest_classes
+      classes: "@plan::largest_classes"
+      together: "@plan::classes_touch"
     - {_target_: capsule_transforms.RestoreAxesd}
 
 # Any torch scheduler, stepped once a step; ReduceLROnPlateau once a validation.
