@@ -140,7 +140,6 @@ class TrainSettings(Settings):
     orient: Flag | None = None
     locate: Flag | None = None
     foreground_share: Fraction | None = None
-    paste_share: Fraction | None = None
     stretch: Annotated[float, Field(ge=1, description="a number, 1 or more")] | None = None
     ignore_zeros: Flag | None = None
     remove_stripes: Flag | None = None

@@ -54,7 +54,6 @@ class Plan:
     contrast: float = 0.0
     artifact_shares: dict[str, float] = field(default_factory=dict)
     foreground_share: float = 0.5
-    paste_share: float = 0.0
     batch_size: int = 2
     max_steps: int = 1
     extent_range: list[list[float]] | None = None  # This and the next three: the least and most of the training cases.

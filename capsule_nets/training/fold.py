@@ -155,7 +155,7 @@ class Fold:
     def seen(self, cases: list[Fingerprint], *, with_labels: bool = False) -> tuple[list[str], list[str]]:
         """List the digests of the cases' images and people, with those that any fine-tuned weights know."""
         images, people = self.start.seen(with_labels=with_labels) if self.start else (set(), set())
-        named = {}
+        named: dict[str, str | None] = {}
         for group in (self.data.labelled + self.data.unlabelled, self.data.labelled):
             named |= people_of([each.case for each in group], self.settings.subject_pattern)
         people |= person_digests(named[each.case.name] for each in cases)

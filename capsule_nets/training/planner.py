@@ -198,7 +198,6 @@ class Planner:
         # The fewer the cases, the more often each is seen, and the more it needs to vary.
         scarcity = float(np.clip(0.9 - 0.2 * math.log10(len(self.cases)), 0.4, 0.8))
         chosen["turn_share"] = round(scarcity, 2)
-        self.decide("paste_share", 0.0, inherits=False)
         chosen["contrast"] = round(
             0.05 * strength if chosen["modality"] == "CT" else (0.5 * scarcity - 0.07) * strength, 2
         )

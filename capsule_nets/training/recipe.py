@@ -141,7 +141,6 @@ class Recipe:
             device=self.hardware.device,
             seed=self.settings.seed,
             foreground_share=plan.foreground_share,
-            paste_share=plan.paste_share,
             locator_share=self.settings.locator_share,
             augmentation=build(parser, "augmentation"),
             pose=build(parser, "pose"),

@@ -50,7 +50,7 @@ def test_the_mask_comes_back_on_the_scans_own_voxels(codes, spacing, axis):
     labels, window = {0: "", 1: "a", 2: "b"}, [[0, 300, 50, 80]]
     plan = Plan(["MRI"], labels, {}, Layout(), None, spacing, patch, axis, 1, window, keep_axis=axis)
     (image, affine), (label, _) = (reoriented(voxels, codes) for voxels in blocks())
-    parser = ConfigParser(shared_pipeline() | {"plan": plan.for_config(), "overlap": 0.25})
+    parser = ConfigParser(shared_pipeline() | {"plan": plan.for_config(), "overlap": 0.25, "bundle_root": None})
     segmenter = Segmenter([Model.around(Thresholds(), plan, parser, Hardware.choose("cpu", "fp32"))])
     found = segmenter.segment(Scan(Path("a"), image[None], affine), probabilities=True)
     assert np.array_equal(found.classes, label)

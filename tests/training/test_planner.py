@@ -56,12 +56,14 @@ def test_scattered_lesions_are_neither_located_nor_cleaned_up(tmp_path):
     assert not plan.locator_zoom and not plan.largest_component and "pieces varies" in plan.reasons["locator_zoom"]
 
 
-def test_a_slender_class_keeps_its_pieces_and_few_cases_prove_nothing(tmp_path):
+def test_a_slender_class_keeps_its_pieces_and_few_cases_prove_little(tmp_path):
     tube = np.zeros((80, 20, 20))
     tube[2:78, 8:12, 8:12] = 1
     assert plan_of(tmp_path / "a", lambda _: tube).largest_component == []
-    few = plan_of(tmp_path / "b", lambda _: ball((20,) * 3, [9.5] * 3, 5), cases=3)
-    assert (few.mirror_axes, few.largest_component) == ([], [])
+    organ = plan_of(tmp_path / "b", lambda _: ball((20,) * 3, [9.5] * 3, 5), cases=3)
+    assert (organ.mirror_axes, organ.largest_component) == ([], [1])
+    lesion = plan_of(tmp_path / "c", lambda rng: ball((40,) * 3, rng.uniform(5, 35, 3), 4), cases=4)
+    assert lesion.largest_component == []
 
 
 @pytest.mark.parametrize("axis", [0, 2])

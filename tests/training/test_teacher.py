@@ -9,8 +9,6 @@ from ignite.engine import Events
 from capsule_nets.losses import calibrated_dice_loss
 from capsule_nets.training.teacher import Teacher
 from capsule_nets.workflows import Run
-from capsule_transforms.augmentation.patches import Patches
-from capsule_transforms.augmentation.prepared import Prepared
 
 SETTINGS = {"patch_size": [16, 16, 16], "pretrain_steps": 0, "device": "cpu"}
 
@@ -83,10 +81,3 @@ def test_the_calibrated_dice_loss_is_best_at_the_mean_label():
     probabilities = torch.stack([1 - guess, guess]).view(1, 2, 1).expand(10, 2, 50)
     calibrated_dice_loss(probabilities, torch.cat([1 - inside, inside], 1)).backward()
     assert guess.grad.abs() < 1e-6
-
-
-def test_a_pasted_box_brings_its_label():
-    cases = [Prepared(torch.full((1, 8, 8, 8), float(k)), torch.full((1, 8, 8, 8), k).byte()) for k in (1, 2)]
-    batch = Patches(cases=cases, patch_size=[8, 8, 8], batch_size=2, paste_share=1)(0)
-    assert torch.equal(batch["image"], batch["label"].float())
-    assert [len(each.unique()) for each in batch["label"]] == [2, 2]

@@ -90,3 +90,9 @@ def test_a_ct_in_other_units_is_refused(change, is_refused):
 def test_only_the_largest_piece_is_kept(classes, expected):
     mask = torch.tensor([1, 1, 2, 2, 0, 2, 0, 1, 1, 1], dtype=torch.uint8).view(1, -1, 1, 1)
     assert KeepLargestd(classes=classes)({"pred": mask})["pred"].flatten().tolist() == expected
+
+
+def test_touching_classes_outweigh_a_larger_piece_of_one():
+    mask = torch.tensor([1, 1, 2, 2, 0, 1, 1, 1, 1, 1], dtype=torch.uint8).view(1, -1, 1, 1)
+    cleaned = KeepLargestd(classes=[1, 2], together=True)({"pred": mask})["pred"]
+    assert cleaned.flatten().tolist() == [1, 1, 2, 2, 0, 0, 0, 0, 0, 0]

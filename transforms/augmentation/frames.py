@@ -45,7 +45,7 @@ class TurnedViews:
         if isinstance(self.augmentation, Randomizable):
             self.augmentation.set_random_state(int(rng.integers(2**31)))
         turns = Rotation.random(self.batch_size, rng).as_matrix()
-        views = torch.stack([self.draw(self.scans[rng.integers(len(self.scans))], turn, rng) for turn in turns])
+        views = torch.stack([self.draw(self.scans[rng.choice(len(self.scans))], turn, rng) for turn in turns])
         return views, views.new_tensor(turns.transpose(0, 2, 1))
 
     def draw(self, scan: Tensor, turn: np.ndarray, rng: np.random.Generator) -> Tensor:

@@ -22,12 +22,6 @@ def case_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch]).permutation(count)
 
 
-def random_box(shape: Sequence[int], rng: np.random.Generator) -> tuple[slice, ...]:
-    size = np.ceil(rng.uniform(0.4, 0.8, len(shape)) * shape).astype(int)
-    corner = rng.integers(0, shape - size + 1)
-    return tuple(map(slice, corner.tolist(), (corner + size).tolist()))
-
-
 @dataclass(kw_only=True)
 class Patches:
     """``patches(step)`` is a batch ``{"image": [B, C, *patch], "label": [B, 1 or classes, *patch]}``.
@@ -38,7 +32,6 @@ class Patches:
         classes: with the background. Soft labels come as this many fractions.
         foreground_share: how many patches lie around a voxel of a random class. The rest lie anywhere.
         locator_share: how many come from a case's coarse form, where it has one.
-        paste_share: how many get a box of the batch's next patch pasted in, with its label.
         augmentation: a dictionary transform of one patch's ``image`` and ``label``, such as MONAI's.
         pose: turns and scales patches as they are cut.
     """
@@ -55,7 +48,6 @@ class Patches:
     seed: int = 0
     foreground_share: float = 0.5
     locator_share: float = 0.0
-    paste_share: float = 0.0
     augmentation: Callable | None = None
     pose: RandomPose | None = None
 
@@ -69,12 +61,7 @@ class Patches:
             patch = self.draw(self.cases[case_order(self.seed, epoch, len(self.cases))[place]], rng)
             # Asking for a Compose's truth or length would reseed it at random.
             patches.append(patch if self.augmentation is None else self.augmentation(patch))
-        batch = {key: torch.stack([patch[key].as_subclass(Tensor) for patch in patches]) for key in patches[0]}
-        for index in np.flatnonzero(rng.random(len(patches)) < self.paste_share):
-            box = random_box(batch["image"].shape[2:], rng)
-            for key, stacked in batch.items():
-                stacked[index, :, *box] = patches[(index + 1) % len(patches)][key][:, *box]
-        return batch
+        return {key: torch.stack([patch[key].as_subclass(Tensor) for patch in patches]) for key in patches[0]}
 
     def draw(self, case: Prepared, rng: np.random.Generator) -> dict[str, Tensor]:
         if case.coarse and rng.random() < self.locator_share:
