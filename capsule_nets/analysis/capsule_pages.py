@@ -56,7 +56,7 @@ def draw_variations(plane: Plane, drawn: np.ndarray, plain: np.ndarray, atoms: l
 
 def draw_frame(scan: Scan, classes: np.ndarray, frame: np.ndarray) -> str:
     """Draw the anatomy's axes from the middle of the foreground, as each of the scan's three planes sees them."""
-    figure, marked = new_figure(8, 3), classes > 0
+    figure, marked = new_figure(8, 3.4), classes > 0
     middle = (np.argwhere(marked).mean(0) + 0.5 if marked.any() else np.divide(scan.shape, 2)) * scan.spacing
     reach = 0.3 * np.median(scan.spacing * scan.shape)
     for axis, axes in enumerate(figure.subplots(1, 3)):

@@ -92,7 +92,7 @@ class Orienter:
         poses = self.trained(torch.stack([view(scan, look) for look in LOOKS])).double().numpy()
         left, lengths, right = np.linalg.svd((LOOKS @ poses).mean(0))
         left[:, 2] *= np.linalg.det(left @ right)  # Never a mirror image.
-        return left @ right, float(lengths[1])
+        return left @ right, min(float(lengths[1]), 1.0)
 
     def turn(self, image: Tensor) -> Turn | None:
         frame, agreement = self.frame(image)
