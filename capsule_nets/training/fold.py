@@ -147,7 +147,7 @@ class Fold:
         left = 60 * minutes - (time.monotonic() - started) - SCORING_SECONDS
         seconds *= 1 + LABELLING_SHARE * bool(self.unlabelled)
         # A short training's frame takes up to two thirds of its time.
-        left -= min(seconds_a_frame_step(recipe, prepared) * frame_steps(recipe, left / seconds), 2 / 3 * left)
+        left -= min(seconds_a_frame_step(recipe, prepared) * frame_steps(left / seconds), 2 / 3 * left)
         steps = max(int(0.97 * left / seconds) - self.pretrains * self.settings.pretrain_steps, 10)
         reason = f"{minutes:g} minutes, at {seconds:.3f} s a step"
         return {"max_steps": steps, "reasons": recipe.plan.reasons | {"max_steps": reason}}

@@ -7,7 +7,7 @@ from pathlib import Path
 from capsule_nets.inference.orienter import FRAME_FILE
 from capsule_nets.runs.components import shared_pipeline
 from capsule_nets.runs.folder import RunFolder
-from capsule_nets.runs.tensors import load_tensors, load_weights, tensor_bytes
+from capsule_nets.runs.tensors import tensor_bytes
 from capsule_nets.training.fitting import Fitting
 from capsule_nets.training.processes import entered_on_rank_zero, on_rank_zero, world_size
 from capsule_nets.training.recipe import REHEARSAL_STEPS, Recipe
@@ -17,28 +17,18 @@ from capsule_transforms.augmentation.frames import TurnedViews, shrunk
 from capsule_transforms.augmentation.prepared import Prepared, opened
 
 STEPS_A_STEP, MOST_STEPS = 4, 1000  # For each of the segmenting network's steps, and in all.
-LEARNING_RATE, FINE_TUNING_SHARE = 0.008, 0.25  # Trained weights get this share of the steps and of the rate.
-OPTIMIZER = {"_target_": "capsule_nets.Soap", "weight_decay": 0.1, "refresh": 30}
+OPTIMIZER = {"_target_": "capsule_nets.Soap", "lr": 0.008, "weight_decay": 0.1, "refresh": 30}
 
 
-def earlier_weights(recipe: Recipe) -> Path | None:
-    start = recipe.settings.start_from
-    return start / FRAME_FILE if start and (start / FRAME_FILE).is_file() else None
-
-
-def effort(recipe: Recipe) -> float:
-    return FINE_TUNING_SHARE if earlier_weights(recipe) else 1.0
-
-
-def frame_steps(recipe: Recipe, main_steps: float) -> int:
-    return math.ceil(effort(recipe) * min(STEPS_A_STEP * main_steps, MOST_STEPS))
+def frame_steps(main_steps: float) -> int:
+    return math.ceil(min(STEPS_A_STEP * main_steps, MOST_STEPS))
 
 
 def frame_trainer(recipe: Recipe, steps: int) -> Trainer:
     task = {
         "network_def": recipe.parser()["inferer::orienter::network"],
         "loss": {"_target_": "capsule_nets.FrameLoss"},
-        "optimizer": OPTIMIZER | {"params": "$@network_def.parameters()", "lr": LEARNING_RATE * effort(recipe)},
+        "optimizer": OPTIMIZER | {"params": "$@network_def.parameters()"},
         "lr_scheduler": shared_pipeline()["lr_scheduler"],
     }
     return Trainer(recipe.parser(**task, max_steps=steps, val_interval=0, early_stop=0), recipe.hardware)
@@ -53,16 +43,16 @@ def turned_views(recipe: Recipe, cases: Sequence[Prepared]) -> TurnedViews:
 
 
 def seconds_a_frame_step(recipe: Recipe, cases: Sequence[Prepared]) -> float:
-    if not recipe.plan.frame_side:
+    if not recipe.plan.frame_side or recipe.keeps_frame:
         return 0.0
     return frame_trainer(recipe, REHEARSAL_STEPS).seconds_a_step(turned_views(recipe, cases[:4]))
 
 
 def learn_frame(recipe: Recipe, cases: Sequence[Prepared], folder: RunFolder, inputs: str) -> bytes:
-    """Return the file of weights, which are trained unless the folder has them."""
-    trainer = frame_trainer(recipe, frame_steps(recipe, recipe.plan.max_steps))
-    if earlier := earlier_weights(recipe):
-        load_weights(trainer.network, load_tensors(earlier), earlier)
+    """Return the file of weights, which are trained unless the folder or the fine-tuned run has them."""
+    if recipe.keeps_frame:
+        return Path(str(recipe.settings.start_from), FRAME_FILE).read_bytes()
+    trainer = frame_trainer(recipe, frame_steps(recipe.plan.max_steps))
 
     def claim() -> bool:
         folder.claim(inputs, processes=world_size())

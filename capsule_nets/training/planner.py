@@ -16,7 +16,7 @@ from capsule_transforms.errors import InputError
 from capsule_transforms.io.files import is_picture
 from capsule_transforms.io.labels import class_indices
 from capsule_transforms.io.scans import thick_axis
-from capsule_transforms.preprocessing.familiarity import sizes
+from capsule_transforms.preprocessing.familiarity import LONGER, sizes
 
 BATCH_PIXELS = 8 * 96**2
 STEPS = {3: 1300, 2: 1800}  # By the network's dimensions, for one class whose region fits one batch.
@@ -151,18 +151,21 @@ class Planner:
         self.decide("foreground_share", 0.92 if self.locates else 0.5, inherits=False)
 
     def plan_frame(self) -> None:
-        is_wanted = bool(self.start and self.start.frame_side) if self.settings.orient is None else self.settings.orient
-        side, reason = None, "scans are taken to lie as these do; see --orient"
-        if is_wanted and not (isinstance(inferer := self.settings.inferer, dict) and inferer.get("orienter")):
-            reason = "the config's inferer has no orienter"
-        elif is_wanted and thick_axis(self.native, self.is_flat) is not None:
-            reason = "thick slices and pictures cannot be turned out of their plane"
-        elif is_wanted and len(self.cases) < label_rules.FEWEST_CASES:
-            reason = f"it takes {label_rules.FEWEST_CASES} cases to learn the frame"
-        elif is_wanted:
-            side = self.start and self.start.frame_side if self.has_same_classes else None
-            side, reason = side or round(FRAME_ROOM * float(self.extent.max()), 1), "it was asked for"
-        self.chosen["frame_side"], self.reasons["frame_side"] = side, reason
+        side, inferer = round(FRAME_ROOM * float(self.extent.max()), 1), self.settings.inferer
+        earlier = self.start.frame_side if self.start and self.has_same_classes else None
+        keeps = bool(earlier and 1 / LONGER < side / earlier < LONGER)
+        choice: tuple[float | None, str] = (
+            (earlier, "as in the run that is fine-tuned") if keeps else (side, "it was set")
+        )
+        if not (keeps if self.settings.orient is None else self.settings.orient):
+            choice = None, "scans are taken to lie as these do; see --orient"
+        elif not (isinstance(inferer, dict) and inferer.get("orienter")):
+            choice = None, "the config's inferer has no orienter"
+        elif thick_axis(self.native, self.is_flat) is not None:
+            choice = None, "thick slices and pictures cannot be turned out of their plane"
+        elif not keeps and len(self.cases) < label_rules.FEWEST_CASES:
+            choice = None, f"it takes {label_rules.FEWEST_CASES} cases to learn the frame"
+        self.chosen["frame_side"], self.reasons["frame_side"] = choice
 
     def plan_network_and_steps(self) -> None:
         patch = [size for axis, size in enumerate(self.chosen["patch_size"]) if axis != self.axis]

@@ -18,13 +18,14 @@ from capsule_nets.inference.model import prepare, steps_of
 from capsule_nets.inference.windows import STRETCH_STEP
 from capsule_nets.runs.components import MODEL_KEYS, Config, build, root_cause, spelled_out
 from capsule_nets.runs.plan import Plan
+from capsule_nets.runs.stored import Run
 from capsule_nets.settings import TrainSettings
 from capsule_nets.training.data import TrainingData
 from capsule_nets.training.planner import Planner, class_weights
 from capsule_nets.training.trainer import Trainer
 from capsule_transforms import Resampled
 from capsule_transforms.augmentation.patches import Patches
-from capsule_transforms.augmentation.prepared import CaseStore, Prepared
+from capsule_transforms.augmentation.prepared import CaseStore, Prepared, soft_label
 from capsule_transforms.datasets.fingerprint import Fingerprint
 from capsule_transforms.errors import InputError, Problems
 from capsule_transforms.io.images import read_image
@@ -109,10 +110,19 @@ class Recipe:
             build(parser, key)
         return {key: spelled_out(parser, key) for key in MODEL_KEYS}
 
+    @property
+    def keeps_frame(self) -> bool:
+        """Whether this fine-tunes a model whose frame still serves. The cases are then turned into that frame."""
+        start = self.settings.start_from
+        return bool(start and self.plan.frame_side and Run(start).plan.frame_side == self.plan.frame_side)
+
     def prepare(
         self, cases: Sequence[Fingerprint], store: CaseStore, *, with_labels: bool = True, skips_unlike: bool = False
     ) -> list[Prepared]:
         plan, preprocessing, prepared = self.plan, build(self.parser(), "preprocessing"), []
+        orienter = None
+        if self.keeps_frame:
+            orienter = build(self.parser(bundle_root="@start_from"), "inferer::orienter")
         for each in tqdm(cases, "Preparing", unit="case", leave=False, delay=2):
             scan, classes = read_image(each.case.images, len(plan.channels), quiet=True), None
             if with_labels and each.case.label:
@@ -125,6 +135,10 @@ class Recipe:
                     raise
                 logger.warning("Not learning from %s, which is unlike the labelled scans.", scan.path)
                 continue
+            if orienter and (turn := orienter.turn(image)):
+                if classes is not None:
+                    classes = turn.upright(soft_label(classes, image.shape[1:])[:1], "nearest")[0]
+                image = turn.upright(image)
             prepared.append(store.prepare(image, classes, self.settings.planner, plan.locator_zoom))
         return prepared
 

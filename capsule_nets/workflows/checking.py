@@ -85,7 +85,7 @@ def estimate(recipe: Recipe, split: Split, prepared: list[Prepared], preparing: 
     seconds = preparing * len(split.training) + step * (plan.max_steps + settings.pretrain_steps / 2) + REPORT_SECONDS
     if settings.unlabelled_share and split.unlabelled:
         seconds += preparing * len(split.unlabelled) + LABELLING_SHARE * step * plan.max_steps
-    seconds += seconds_a_frame_step(recipe, prepared) * frame_steps(recipe, plan.max_steps)
+    seconds += seconds_a_frame_step(recipe, prepared) * frame_steps(plan.max_steps)
     seconds += scoring * (len(split.held_out) + validations * len(split.validation))
     kept = min(case_bytes * len(split.training), settings.memory_gb * 1e9) - case_bytes * len(prepared)
     largest = max(np.prod(each.shape) for each in split.training) * len(plan.channels)

@@ -44,9 +44,18 @@ def test_the_evaluator_and_the_capsule_page_use_the_frame(oriented, tmp_path):
     image, label = (np.rot90(each, 2, (0, 1)) for each in head(21))
     scan = save(tmp_path / "scan.nii.gz", image, np.eye(4))
     run(oriented.path, "inference", dataset_dir=scan, output_dir=tmp_path / "masks", run_id="run_evaluator")
-    assert dice(voxels_of(tmp_path / "masks/scan.nii.gz"), label) > 0.7
+    assert dice(voxels_of(tmp_path / "masks/scan_seg.nii.gz"), label) > 0.7
     run(oriented.path, "capsules", dataset_dir=scan, output_dir=tmp_path / "pages", atoms=[])
     assert "turned into this frame" in (tmp_path / "pages/scan_capsules.html").read_text()
+
+
+def test_fine_tuning_keeps_the_frame_and_learns_in_it(oriented, tmp_path):
+    cases = {f"new{k}": [np.rot90(each, 2, (0, 1)) for each in head(30 + k)] for k in range(3)}
+    image, label = cases.pop("new2")
+    options = {"dataset_dir": two_folders(tmp_path, cases, np.eye(4), ["left", "right"]), "fold": "all"}
+    tuned = train("ucaps_3d", start_from=oriented.path, output_dir=tmp_path / "run", max_steps=20, **options)
+    assert (tuned.path / "models/frame.pt").read_bytes() == (oriented.path / "models/frame.pt").read_bytes()
+    assert dice(Segmenter.load(tuned)(image, affine=np.eye(4)), label) > 0.7
 
 
 def test_too_few_cases_learn_no_frame(data, tmp_path):
