@@ -18,7 +18,7 @@ def test_a_researchers_day(data, tmp_path, monkeypatch, capsys):
     splits = [{"train": [], "val": ["case_1", "case_5"]}, {"train": [], "val": ["case_0"]}]
     (tmp_path / "splits_final.json").write_text(json.dumps(splits))
     options = ["--split", "splits_final.json", "--patch_size", "[32,16,16]", "--max-steps=3"]
-    main(["check", *options, str(data)])
+    main(["check", "--recipe", "best", *options, str(data)])
     assert "8 cases of 8 people" in capsys.readouterr().out
     assert read(tmp_path / "check/check.json")["folds"] == [each["val"] for each in splits]
     assert (tmp_path / "check/check.html").read_text("utf-8").count("<img") == 3 * 3 + 12

@@ -121,7 +121,8 @@ def test_cross_validation(data, tmp_path, capsys):
         run(tmp_path / folder, config, dataset_dir=scan, output_dir=output, ensemble=ensemble, probabilities="true")
         maps[name] = voxels_of(output / "case_0_prob.nii.gz")
     assert maps["all"] == pytest.approx(np.mean([maps[k] for k in range(4)], 0), abs=1e-6)
-    assert np.array_equal(maps["all"].argmax(-1), voxels_of(tmp_path / "masks_all/case_0_seg.nii.gz"))
+    mask = voxels_of(tmp_path / "masks_all/case_0_seg.nii.gz")  # Only each class's largest piece is kept.
+    assert mask.any() and np.array_equal(maps["all"].argmax(-1)[mask > 0], mask[mask > 0])
 
 
 def test_fold_all_trains_on_everything_and_claims_no_score(data, tmp_path):

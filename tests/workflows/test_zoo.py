@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import mlflow
 import monai.bundle
@@ -156,13 +157,16 @@ def test_the_cardiac_weights_find_the_atrium_of_a_person_that_they_have_not_seen
     folder, segmenter = SHARED / "data/Task02_Heart", Segmenter.load("ucaps_3d/cardiac")
     scan = segmenter.read(folder / "imagesTr/la_018.nii.gz")
     assert digest(scan.to_ras().voxels) not in read(BUNDLES / "ucaps_3d/cardiac/run.json")["seen"]
-    assert dice(segmenter(scan), voxels_of(folder / "labelsTr/la_018.nii.gz")) > 0.9
+    for affine in (scan.affine, scan.affine[[2, 0, 1, 3]]):  # The task's header, and the true one.
+        assert dice(segmenter(replace(scan, affine=affine)), voxels_of(folder / "labelsTr/la_018.nii.gz")) > 0.9
 
 
 def test_a_scan_with_swapped_axes_is_reported():
     plan, classes = Segmenter.load("ucaps_3d/cardiac").plan, np.zeros((64, 64, 30), np.uint8)
     classes[:10, :10, :8] = 1
     affine = np.diag([5.0, 5, 5, 1])
+    assert Segmentation(classes.T, affine, plan, 0).warning == ""  # This model takes any orientation.
+    plan = replace(plan, frame_side=None)
     assert Segmentation(classes, affine, plan, 0).warning == ""
     assert Segmentation(classes.T, affine[:, [2, 1, 0, 3]], plan, 0).warning == ""
     assert "swapped" in Segmentation(classes.T, affine, plan, 0).warning
