@@ -15,7 +15,7 @@ from capsule_transforms.datasets.cases import Layout
 from capsule_transforms.datasets.description import DataSet, listed_cases, parse_labels
 from capsule_transforms.datasets.fingerprint import Fingerprint, check_labels, fingerprint_all
 from capsule_transforms.datasets.folds import few_of, few_people, make_folds, set_aside
-from capsule_transforms.datasets.layouts import find_data_set
+from capsule_transforms.datasets.layouts import WithoutLabel, find_data_set
 from capsule_transforms.datasets.people import head_count, subjects_of
 from capsule_transforms.errors import InputError
 from capsule_transforms.io.labels import class_indices
@@ -46,9 +46,10 @@ def open_data_set(settings: Settings, plan: Plan | None = None, *, needs_labels:
         data = DataSet(layout)
         data.labelled = listed_cases(data, settings.dataset_dir or Path(), entries, labelled=True)
     elif settings.dataset_dir:
-        # A model that learned from a partly labelled data set can be scored on it.
-        is_partly = not isinstance(settings, TrainSettings) or settings.unlabelled_share > 0
-        data = find_data_set(settings.dataset_dir, layout, needs_labels=needs_labels, partly_labelled=is_partly)
+        rule: WithoutLabel = "skip"  # A model that learned from a partly labelled data set can be scored on it.
+        if isinstance(settings, TrainSettings):
+            rule = "keep" if settings.unlabelled_share else "refuse"
+        data = find_data_set(settings.dataset_dir, layout, needs_labels=needs_labels, without_label=rule)
     else:
         raise InputError("No data was given. Set --dataset_dir.")
     data.channels = settings.channels or data.channels

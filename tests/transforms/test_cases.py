@@ -251,6 +251,6 @@ def test_the_papers_hippocampus_folds():
     ],
 )
 def test_images_without_a_label_in_a_partly_labelled_data_set(tmp_path, names, unlabelled):
-    data = find_data_set(touch(tmp_path, *names), Layout(), partly_labelled=True)
+    data = find_data_set(touch(tmp_path, *names), Layout(), without_label="keep")
     assert len(data.labelled) == 1 and not data.problems.messages
     assert [case.name for case in data.unlabelled] == unlabelled

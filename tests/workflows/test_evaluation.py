@@ -52,6 +52,14 @@ def test_evaluate_leaves_out_other_scans_of_known_people(tmp_path):
         evaluate(model, dataset_dir=first, output_dir=tmp_path / "c")
 
 
+def test_scoring_names_an_image_that_has_no_label(tmp_path, caplog):
+    root = two_folders(tmp_path / "data", {name: blocks(k) for k, name in enumerate(("anna", "ben"))})
+    (root / "labels/ben.nii.gz").unlink()
+    save(tmp_path / "masks/anna.nii.gz", blocks(0)[1])
+    assert score(tmp_path / "masks", dataset_dir=root, output_dir=tmp_path / "out").metrics["cases"] == 1
+    assert "Not scoring 1 image(s) with no label" in caplog.text and "ben.nii.gz" in caplog.text
+
+
 def test_scoring_a_runs_own_masks_gives_its_scores(trained, data, tmp_path):
     found, expected = score(trained / "predictions", dataset_dir=data, output_dir=tmp_path).metrics, metrics_of(trained)
     assert all(found[key] == expected[key] for key in ("dice", "hd95", "surface_dice", "volume_error", "people"))

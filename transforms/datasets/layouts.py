@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from typing import Literal
 
 from capsule_transforms.datasets.cases import (
     BIDS_PARTS,
@@ -27,6 +28,8 @@ from capsule_transforms.io.outputs import is_output
 
 logger = logging.getLogger(__name__)
 IMAGE_FOLDERS = ("imagestr", "images", "image", "imgs", "img", "scans", "imagests")
+# What becomes of an image without a label: a mistake, left out of the scores, or an unlabelled scan to learn from.
+WithoutLabel = Literal["refuse", "skip", "keep"]
 
 
 def require_folder(path: Path) -> None:
@@ -34,11 +37,10 @@ def require_folder(path: Path) -> None:
         raise InputError(f"{path.absolute()} is not a folder. Set --dataset_dir to the folder of your data set.")
 
 
-def find_data_set(root: Path, layout: Layout, *, needs_labels: bool = True, partly_labelled: bool = False) -> DataSet:
-    """Problems with single cases are kept in ``problems``, to be listed with those found by reading the files.
-
-    Where the data may be ``partly_labelled``, an image that lacks a label is an unlabelled scan, and no mistake.
-    """
+def find_data_set(
+    root: Path, layout: Layout, *, needs_labels: bool = True, without_label: WithoutLabel = "refuse"
+) -> DataSet:
+    """Problems with single cases are kept in ``problems``, to be listed with those found by reading the files."""
     require_folder(root)
     entries = {path.name.lower(): path for path in files.visible(root)}
     images, labels = (
@@ -50,14 +52,14 @@ def find_data_set(root: Path, layout: Layout, *, needs_labels: bool = True, part
         listed = read_description(data, entries["dataset.json"])
     if not listed:
         if images and labels:
-            pair_folders(data, images, labels, partly_labelled)
+            pair_folders(data, images, labels, without_label)
         elif layout.label_suffix:
             pair_by_suffix(data, root)
         elif not pair_by_label_names(data, root) and not needs_labels:
             data.unlabelled = find_inputs(root, data.layout, data.problems)
         if images and labels and "imagests" in entries:
             data.unlabelled = find_inputs(entries["imagests"], data.layout, Problems(), needs_any=False)
-    if partly_labelled and data.labelled:
+    if without_label == "keep" and data.labelled:
         folders = [each for each in (images, entries.get("imagests")) if each and labels]
         add_other_images(data, root, folders)
     if not data.labelled and (needs_labels or not data.unlabelled):
@@ -133,7 +135,7 @@ def suffix_hint(images: Collection[str], labels: Collection[str]) -> str:
     return ""
 
 
-def pair_folders(data: DataSet, images: Path, labels: Path, partly_labelled: bool) -> None:
+def pair_folders(data: DataSet, images: Path, labels: Path, without_label: WithoutLabel) -> None:
     image_names, label_names = scans_in(images), scans_in(labels)
     if suffix := data.layout.label_suffix:
         label_names = {name.removesuffix(suffix): paths for name, paths in label_names.items()}
@@ -147,7 +149,9 @@ def pair_folders(data: DataSet, images: Path, labels: Path, partly_labelled: boo
     without = attach_labels(data, cases, label_names)
     if not data.labelled and (hint := suffix_hint([case.name for case in cases], label_names)):
         raise InputError(f"No label in {labels} has the name of an image. {hint}")
-    for case in () if partly_labelled else without:
+    if without and without_label == "skip":
+        logger.warning("Not scoring %d image(s) with no label, such as %s.", len(without), without[0].images[0])
+    for case in without if without_label == "refuse" else ():
         remedy = "Add one, move the scan to imagesTs, or learn from it with ss_3dcapsnet"
         data.problems.add(f"{case.images[0]} has no label in {labels}. {remedy}.")
 
