@@ -10,14 +10,14 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 
+from capsule_nets.inference.doubt import class_sums, expected_dice
 from capsule_nets.inference.locator import CERTAIN
+from capsule_nets.runs.stored import FRAME_FILE
 from capsule_nets.runs.tensors import load_tensors, load_weights
 from capsule_transforms.augmentation.frames import shrunk, view
 from capsule_transforms.augmentation.poses import cut_obliquely
 from capsule_transforms.preprocessing.resampling import VALUES_AT_ONCE
-from capsule_transforms.preprocessing.restoring import expected_dice
 
-FRAME_FILE = "models/frame.pt"
 LOOKS = Rotation.create_group("D2").as_matrix()  # As it is, and half a turn about each axis.
 QUARTER_TURNS = Rotation.create_group("O")
 SNAP_DEGREES = 22  # Training covers as much, and quarter turns need no interpolation.
@@ -61,7 +61,7 @@ class Turn:
 
 def sureness(logits: Tensor) -> float:
     probabilities = logits.softmax(0)
-    return expected_dice(probabilities.sum((1, 2, 3)), *probabilities.max(0))
+    return expected_dice(class_sums(probabilities.sum((1, 2, 3)), *probabilities.max(0))) or 0.0
 
 
 @dataclass(kw_only=True)

@@ -13,6 +13,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from capsule_nets.hardware import Hardware
+from capsule_nets.inference.doubt import class_sums, doubt, odd_sizes
 from capsule_nets.inference.model import Model, apply, prepare
 from capsule_nets.runs.plan import Plan
 from capsule_nets.runs.stored import find_model
@@ -21,7 +22,6 @@ from capsule_transforms.io.images import checked_image, read_image
 from capsule_transforms.io.memory import scan_in_memory
 from capsule_transforms.io.scans import Scan
 
-IMPLAUSIBLE = 3  # Times the largest volume of a class in training, or under the smallest.
 EXTENT_SLACK = 1.2
 
 
@@ -53,11 +53,7 @@ class Segmentation:
         volumes = self.volumes
         if not any(volumes.values()):
             return "the mask is empty"
-        odd = [
-            f"{name} is {'missing' if not size else 'far smaller' if size < least else 'far larger'}"
-            for (name, size), (least, most) in zip(volumes.items(), self.plan.volumes or ())
-            if not least / IMPLAUSIBLE <= size <= most * IMPLAUSIBLE
-        ]
+        odd = odd_sizes(list(volumes.values()), self.plan)
         odd += ["the scan's axes seem to be swapped, by its header or its pose"] * self.seems_turned()
         return "; ".join(odd) + ", unlike in any training case" * bool(odd)
 
@@ -113,13 +109,10 @@ class Segmenter:
         """
         scan, count = self.read(*image, affine=affine), len(self.plan.labels)
         kept = np.empty((*scan.to_ras().shape, count), np.float32) if probabilities else None
-        sums = torch.zeros(3, count, dtype=torch.float64)  # By class: probability, that where it wins, and wins.
+        sums: list[np.ndarray] = []
 
         def observe(rows: slice, block: Tensor, max_probability: Tensor, classes: Tensor) -> None:
-            is_foreground = classes > 0
-            winners = classes[is_foreground]
-            wins = winners.bincount(max_probability[is_foreground], count), winners.bincount(minlength=count)
-            sums.add_(torch.stack([block.sum((1, 2, 3)), *wins]).cpu())
+            sums.append(class_sums(block.sum((1, 2, 3)), max_probability, classes))
             if kept is not None:
                 kept[rows] = block.movedim(0, -1).cpu().numpy()
             if on_block:
@@ -134,15 +127,8 @@ class Segmenter:
             placed = grid.affine @ np.block([[np.diag(steps), (steps[:, None] - 1) / 2], [np.zeros(3), 1]])
             data["image"], members = MetaTensor(data["image"], affine=placed), torch.cat(list(members[0].blocks), 1)
         data = apply(first.postprocessing, data | {"pred": members, "on_block": observe})
-        if "image_meta_dict" not in data or not sums.any() or data["pred"].shape != (1, *scan.shape):
+        if "image_meta_dict" not in data or not sums or data["pred"].shape != (1, *scan.shape):
             raise InputError("postprocessing must hold RestoreClassesd, and end with RestoreAxesd. Correct it.")
         classes = np.asarray(data["pred"][0]).astype(np.uint8, copy=False)
         kept = None if kept is None else scan.on_own_axes(kept)
-        return Segmentation(classes, scan.affine, self.plan, self.doubt(sums.numpy()[:, 1:]), kept)
-
-    def doubt(self, sums: np.ndarray) -> float:
-        """Return one minus the expected Dice. A class that the mask lacks counts only if all training cases had it."""
-        total, agreed, wins = sums
-        is_expected = (wins > 0) | np.array([least > 0 for least, _ in self.plan.volumes or ()] or True)
-        dice = 2 * agreed / np.maximum(total + wins, 1e-9)
-        return float(1 - dice[is_expected].mean()) if is_expected.any() else float(total.sum() / (1 + total.sum()))
+        return Segmentation(classes, scan.affine, self.plan, doubt(np.sum(sums, 0), self.plan), kept)

@@ -18,7 +18,7 @@ from capsule_nets.analysis.scoring import mean_dice, score_against_truth
 from capsule_nets.inference.segmenter import Segmenter
 from capsule_nets.label.slicer import submitted_classes
 from capsule_nets.runs.components import shared_pipeline
-from capsule_nets.runs.stored import Run, file_digest
+from capsule_nets.runs.stored import Run
 from capsule_nets.settings import Settings
 from capsule_nets.training.data import layout_of
 from capsule_nets.workflows.training import train
@@ -84,7 +84,7 @@ class Versions:
         else:
             plan = Run(original).plan
             self.labels, self.label_aliases = plan.labels, plan.label_aliases
-            self.layout, self.origin = layout_of(Settings(), plan), file_digest(Run(original).weights)
+            self.layout, self.origin = layout_of(Settings(), plan), Run(original).digest
         self.values = np.array(list(self.labels), np.uint8 if max(self.labels) < 256 else np.uint16)
         if self.ledger()["original"] != self.origin:
             raise InputError(f"{folder} holds versions of other weights or classes than these. Set --output.")

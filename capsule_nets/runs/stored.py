@@ -17,6 +17,7 @@ from capsule_transforms.errors import InputError
 from capsule_transforms.io.files import read_json
 
 FORMAT_VERSION = 3
+FRAME_FILE = "models/frame.pt"
 
 
 def bundles_folder() -> Path:
@@ -65,6 +66,12 @@ class Run:
     @property
     def weights(self) -> Path:
         return self.path / "models/model.pt"
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever any of the model's weights do."""
+        frame = self.path / FRAME_FILE
+        return file_digest(self.weights) + (file_digest(frame) if frame.is_file() else "")
 
     @property
     def metrics(self) -> dict:

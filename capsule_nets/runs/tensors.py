@@ -10,6 +10,10 @@ import torch
 from capsule_transforms.errors import InputError
 
 
+def weights_of(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.cpu() for name, tensor in network.state_dict().items()}
+
+
 def tensor_bytes(content: dict) -> bytes:
     buffer = io.BytesIO()
     torch.save(content, buffer)

@@ -4,7 +4,8 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from tqdm import tqdm
 from capsule_nets.runs.folder import RunFolder
 from capsule_nets.runs.tensors import load_tensors, load_weights, tensor_bytes
 from capsule_nets.settings import TrainSettings
-from capsule_nets.training.processes import from_each, on_rank_zero, rank, world_size
+from capsule_nets.training.processes import entered_on_rank_zero, from_each, on_rank_zero, rank, world_size
 from capsule_nets.training.tracking import mlflow_handler
 from capsule_nets.training.trainer import Batches, Trainer
 from capsule_transforms.errors import InputError
@@ -41,6 +42,22 @@ class Progress:
     best_dice: float = -1.0
     best_step: int = 0
     best_weights: dict | None = None
+
+    def summary(self) -> dict[str, float]:
+        return {"steps": self.step, "training seconds": round(self.seconds, 1)}
+
+
+@contextmanager
+def unfinished(folder: RunFolder, inputs: str, names: Sequence[str]) -> Iterator[bool]:
+    """Hold the folder of a preparatory training, which writes ``names``, and tell whether it is still to do."""
+
+    def claim() -> bool:
+        folder.claim(inputs, processes=world_size())
+        folder.check([] if folder.is_finished else names)
+        return not folder.is_finished
+
+    with entered_on_rank_zero(folder.held()):
+        yield on_rank_zero(claim)
 
 
 class Fitting:

@@ -13,13 +13,12 @@ from capsule_nets.analysis.scoring import RESULT_FILES, Results, publish, score_
 from capsule_nets.analysis.scoring import mean_dice as dice_of
 from capsule_nets.hardware import Hardware
 from capsule_nets.inference.model import Model
-from capsule_nets.inference.orienter import FRAME_FILE
 from capsule_nets.inference.segmenter import Segmenter
 from capsule_nets.runs.bundle import bundle_files
 from capsule_nets.runs.folder import RunFolder
 from capsule_nets.runs.plan import Plan
-from capsule_nets.runs.stored import Run, file_digest, read_record
-from capsule_nets.runs.tensors import load_tensors, load_weights, tensor_bytes
+from capsule_nets.runs.stored import FRAME_FILE, Run, file_digest, read_record
+from capsule_nets.runs.tensors import load_tensors, load_weights, tensor_bytes, weights_of
 from capsule_nets.training.data import Split, TrainingData
 from capsule_nets.training.fine_tuning import continued, take_weights
 from capsule_nets.training.fitting import Fitting, Progress
@@ -72,7 +71,7 @@ class Fold:
         return stem, path
 
     def inputs_digest(self) -> str:
-        stem, weights = self.given_stem(), [file_digest(self.start.weights)] if self.start else []
+        stem, weights = self.given_stem(), [self.start.digest] if self.start else []
         return self.data.digest(stem and file_digest(stem[1]), *weights)
 
     def scored_cases(self) -> list[Fingerprint]:
@@ -183,7 +182,7 @@ class Fold:
 
     def write_bundle(self, contents: dict, trainer: Trainer, progress: Progress) -> list[Fingerprint]:
         """Write the bundle, and list the cases that are still to be scored."""
-        weights = {name: tensor.cpu() for name, tensor in trainer.network.state_dict().items()}
+        weights = weights_of(trainer.network)
         history = continued(self.start.history if self.start else [], progress.history)
         self.folder.write(contents | {"history.json": json_text(history), "models/model.pt": tensor_bytes(weights)})
         if known := len(self.split.held_out) - len(self.scored_cases()):
@@ -209,8 +208,7 @@ class Fold:
             "fold": self.fold,
             "patch": " × ".join(map(str, plan.patch_size)),
             "hardware": str(self.hardware) + f", in each of {world_size()} processes" * (world_size() > 1),
-            "steps": progress.step,
-            "training seconds": round(progress.seconds, 1),
+            **progress.summary(),
         }
         summary = publish(self.folder, results, plan, about, plan_rows(plan))
         log_scores(settings, self.path, summary)

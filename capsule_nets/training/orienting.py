@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from capsule_nets.inference.orienter import FRAME_FILE
 from capsule_nets.runs.components import shared_pipeline
 from capsule_nets.runs.folder import RunFolder
-from capsule_nets.runs.tensors import tensor_bytes
-from capsule_nets.training.fitting import Fitting
-from capsule_nets.training.processes import entered_on_rank_zero, on_rank_zero, world_size
+from capsule_nets.runs.stored import FRAME_FILE
+from capsule_nets.runs.tensors import tensor_bytes, weights_of
+from capsule_nets.training.fitting import Fitting, unfinished
+from capsule_nets.training.processes import on_rank_zero
 from capsule_nets.training.recipe import REHEARSAL_STEPS, Recipe
 from capsule_nets.training.trainer import Trainer
 from capsule_transforms import RandomArtifact
@@ -52,19 +52,10 @@ def learn_frame(recipe: Recipe, cases: Sequence[Prepared], folder: RunFolder, in
     """Return the file of weights, which are trained unless the folder or the fine-tuned run has them."""
     if recipe.keeps_frame:
         return Path(str(recipe.settings.start_from), FRAME_FILE).read_bytes()
-    trainer = frame_trainer(recipe, frame_steps(recipe.plan.max_steps))
-
-    def claim() -> bool:
-        folder.claim(inputs, processes=world_size())
-        return folder.is_finished
-
-    def finish() -> None:
-        weights = {name: tensor.cpu() for name, tensor in trainer.network.state_dict().items()}
-        folder.write({FRAME_FILE: tensor_bytes(weights)})
-        folder.finish({"run": {"steps": progress.step, "training seconds": round(progress.seconds, 1)}})
-
-    with entered_on_rank_zero(folder.held()):
-        if not on_rank_zero(claim):
+    with unfinished(folder, inputs, [FRAME_FILE]) as is_to_do:
+        if is_to_do:
+            trainer = frame_trainer(recipe, frame_steps(recipe.plan.max_steps))
             progress = Fitting(trainer, recipe.settings, folder).fit(turned_views(recipe, cases))
-            on_rank_zero(finish)
+            on_rank_zero(folder.write, {FRAME_FILE: tensor_bytes(weights_of(trainer.network))})
+            on_rank_zero(folder.finish, {"run": progress.summary()})
     return on_rank_zero((folder.path / FRAME_FILE).read_bytes)

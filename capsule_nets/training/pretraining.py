@@ -9,9 +9,9 @@ from torch import Tensor
 from capsule_nets.analysis.report import report_page
 from capsule_nets.runs.components import shared_pipeline
 from capsule_nets.runs.folder import RunFolder
-from capsule_nets.runs.tensors import load_tensors, tensor_bytes
-from capsule_nets.training.fitting import Fitting
-from capsule_nets.training.processes import entered_on_rank_zero, on_rank_zero, spill_folder, world_size
+from capsule_nets.runs.tensors import load_tensors, tensor_bytes, weights_of
+from capsule_nets.training.fitting import Fitting, unfinished
+from capsule_nets.training.processes import on_rank_zero, spill_folder
 from capsule_nets.training.recipe import Recipe
 from capsule_nets.training.tracking import log_scores
 from capsule_nets.training.trainer import Trainer, seeded
@@ -35,16 +35,9 @@ def pretrain_stem(recipe: Recipe, scans: Sequence[Fingerprint], folder: RunFolde
     schedule = {"lr_scheduler": shared_pipeline()["lr_scheduler"]} if settings.val_interval else {}
     trainer = Trainer(recipe.parser(**task, **schedule, val_interval=0, early_stop=0), recipe.hardware)
 
-    def claim() -> bool:
-        folder.claim(inputs, processes=world_size())
-        folder.check([] if folder.is_finished else [STEM_FILE, "report.html"])
-        return folder.is_finished
-
     def finish() -> None:
-        weights = {name: tensor.cpu() for name, tensor in network.stem.state_dict().items()}
-        about = {"scans": len(scans), "steps": progress.step, "training seconds": round(progress.seconds, 1)}
-        summary: dict = {"mean_dice": None, "dice": {}, "run": about}
-        stem = tensor_bytes({"stem": weights, "seen": [each.image_digest for each in scans]})
+        summary: dict = {"mean_dice": None, "dice": {}, "run": {"scans": len(scans)} | progress.summary()}
+        stem = tensor_bytes({"stem": weights_of(network.stem), "seen": [each.image_digest for each in scans]})
         folder.write({STEM_FILE: stem, "report.html": report_page(summary, histories={"stem": progress.history})})
         log_scores(settings, folder.path, summary)
         folder.finish(summary)
@@ -53,8 +46,8 @@ def pretrain_stem(recipe: Recipe, scans: Sequence[Fingerprint], folder: RunFolde
         clean = patches(step)["image"]
         return view_pairs(clean), clean
 
-    with entered_on_rank_zero(folder.held()), spill_folder(folder.spill) as spill:
-        if not on_rank_zero(claim):
+    with unfinished(folder, inputs, [STEM_FILE, "report.html"]) as is_to_do, spill_folder(folder.spill) as spill:
+        if is_to_do:
             logger.info("Pre-training on %d scans.", len(scans))
             prepared = recipe.prepare(scans, recipe.store(spill), with_labels=False)
             patches = recipe.patches(prepared, augmentation=None)  # The views take its place.

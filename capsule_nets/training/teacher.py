@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from capsule_nets.inference.doubt import class_sums, expected_dice, odd_sizes
 from capsule_nets.inference.model import Model
-from capsule_nets.inference.segmenter import IMPLAUSIBLE
 from capsule_nets.inference.windows import WindowInferer
+from capsule_nets.runs.tensors import weights_of
 from capsule_nets.training.processes import on_rank_zero, shared_out, world_size
 from capsule_nets.training.recipe import Recipe
 from capsule_transforms import KeepLargestd
 from capsule_transforms.augmentation.patches import Patches
 from capsule_transforms.augmentation.prepared import CaseStore, Prepared, opened
 from capsule_transforms.datasets.fingerprint import Fingerprint
-from capsule_transforms.preprocessing.restoring import expected_dice, restored_blocks
+from capsule_transforms.preprocessing.restoring import restored_blocks
 
 ROUNDS, FIRST_ROUND = 24, 4  # The rounds before the first have only the labelled cases.
 LABELLED_VOXELS = 0.4  # Of the voxels that a round trains on.
@@ -64,13 +65,10 @@ class Teacher:
         if (now := draw // world_size() * ROUNDS // self.plan.max_steps) != self.round:
             self.round = now
             # Each process has normalised its own batches, and only the first one's average is stored.
-            self.model.network.load_state_dict(on_rank_zero(self.average_weights))
+            self.model.network.load_state_dict(on_rank_zero(weights_of, self.average.module))
         if self.mixed_in != self.round >= FIRST_ROUND:
             self.mixed_in, self.patches = self.round, replace(self.labelled, cases=self.cases_of_round())
         return self.patches(draw)
-
-    def average_weights(self) -> dict[str, Tensor]:
-        return {name: tensor.cpu() for name, tensor in self.average.module.state_dict().items()}
 
     def cases_of_round(self) -> list[Prepared]:
         """List the labelled cases and the newly labelled scans, each as often as gives the scans their share."""
@@ -96,10 +94,9 @@ class Teacher:
             sureness[rows], classes[rows] = probabilities.max(0)
             totals += probabilities.sum((1, 2, 3)).cpu()
         self.clean({"pred": classes[None]})
-        volumes = classes.flatten().bincount(minlength=count)[1:].numpy() * np.prod(self.plan.spacing)
-        least, most = np.transpose(self.plan.volumes or [])
-        is_plausible = np.all((least / IMPLAUSIBLE <= volumes) & (volumes <= most * IMPLAUSIBLE))
-        return expected_dice(totals, sureness, classes) * bool(is_plausible), classes
+        sums = class_sums(totals, sureness, classes)
+        is_plausible = not odd_sizes(sums[2] * np.prod(self.plan.spacing), self.plan)
+        return (expected_dice(sums) or 0.0) * is_plausible, classes
 
     def state_dict(self) -> dict[str, Any]:
         return {"round": self.round, "average": self.average.state_dict(), "labeller": self.model.network.state_dict()}

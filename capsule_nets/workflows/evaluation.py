@@ -15,7 +15,7 @@ from capsule_nets.analysis.report import print_scores
 from capsule_nets.analysis.scoring import RESULT_FILES, Results, publish, score_against_truth, store_scores, unscored
 from capsule_nets.runs.folder import RunFolder
 from capsule_nets.runs.plan import Plan
-from capsule_nets.runs.stored import Run, file_digest
+from capsule_nets.runs.stored import Run
 from capsule_nets.settings import EvaluateSettings, ScoreSettings, Settings
 from capsule_nets.training.data import check_same_meaning, create_if_missing, digest_of, open_data_set
 from capsule_nets.training.processes import on_rank_zero
@@ -79,7 +79,7 @@ def run_evaluation(settings: EvaluateSettings) -> Run:
         if left_out := len(every) - len(cases):
             logger.info("Leaving out %d cases of people that the model was trained on.", left_out)
         folder.check([] if folder.record() else RESULT_FILES)
-        folder.claim(digest_of(every, [file_digest(run.weights) for run in runs]))
+        folder.claim(digest_of(every, [run.digest for run in runs]))
         if not folder.is_finished:
             for each in tqdm(unscored(folder, cases), "Scoring", unit="case", leave=False, delay=2):
                 store_scores(folder, each, *score_against_truth(each, segmenter, settings.tolerance))

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from capsule_nets import __version__
 from capsule_nets.analysis.review import review_files, review_of
 from capsule_nets.inference.segmenter import Segmentation, Segmenter
-from capsule_nets.runs.stored import Run, file_digest, read_record
+from capsule_nets.runs.stored import Run, read_record
 from capsule_nets.settings import PredictSettings
 from capsule_nets.training.data import layout_of
 from capsule_nets.training.processes import on_rank_zero
@@ -126,7 +126,7 @@ def run_prediction(settings: PredictSettings) -> Run:
     runs, segmenter = load_models(settings)
     if any(read_record(run.path).get("command") == "ship_weights" for run in runs):
         logger.info("These are the bundle's pretrained weights; its docs/README.md says which scans they suit.")
-    models = [(file_digest(run.weights), run.inference, run.stored_plan) for run in runs]
+    models = [(run.digest, run.inference, run.stored_plan) for run in runs]
     job = short_digest(__version__, models, settings.as_json(), str(segmenter.models[0].hardware.bf16))
     masks, problems = MaskFolder(settings.output_dir or Path("masks"), job), Problems()
     cases = find_inputs(settings.dataset_dir, layout_of(settings, segmenter.plan), problems)

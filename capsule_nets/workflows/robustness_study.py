@@ -19,7 +19,7 @@ from capsule_nets.inference.model import Model
 from capsule_nets.inference.segmenter import Segmenter
 from capsule_nets.runs.folder import RunFolder
 from capsule_nets.runs.plan import Plan
-from capsule_nets.runs.stored import Run, file_digest, named_folders
+from capsule_nets.runs.stored import Run, named_folders
 from capsule_nets.settings import RobustnessSettings
 from capsule_nets.training.data import digest_of
 from capsule_nets.training.processes import on_rank_zero
@@ -156,7 +156,7 @@ def run_study(settings: RobustnessSettings) -> Run:
         everyone = subjects_of(every, settings.subject_pattern)
         subjects = {each.case.name: everyone[each.case.name] for each in cases}
         folder.check([] if record else REPORT_FILES)
-        folder.claim(digest_of(every, [file_digest(run.weights) for each in entrants.values() for run in each.runs]))
+        folder.claim(digest_of(every, [run.digest for each in entrants.values() for run in each.runs]))
         if not folder.is_finished:
             measured: Measured = {}
             for case in tqdm(cases, "Corrupting", unit="case"):

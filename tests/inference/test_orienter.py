@@ -1,5 +1,7 @@
 """Segmenting at any orientation."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ from helpers import BUNDLES, SHARED, dice, needs_shared, read, run, save, two_fo
 from scipy.spatial.transform import Rotation
 
 from capsule_nets.inference.orienter import Orienter, Turn
-from capsule_nets.workflows import Run, Segmenter, train
+from capsule_nets.workflows import Run, Segmenter, evaluate, train
+from capsule_transforms import InputError
 from capsule_transforms.augmentation.corruptions import Condition, rotate
 from capsule_transforms.io.images import read_image
 from capsule_transforms.io.scans import Scan
@@ -56,6 +59,16 @@ def test_fine_tuning_keeps_the_frame_and_learns_in_it(oriented, tmp_path):
     tuned = train("ucaps_3d", start_from=oriented.path, output_dir=tmp_path / "run", max_steps=20, **options)
     assert (tuned.path / "models/frame.pt").read_bytes() == (oriented.path / "models/frame.pt").read_bytes()
     assert dice(Segmenter.load(tuned)(image, affine=np.eye(4)), label) > 0.7
+
+
+def test_scores_are_not_reused_for_another_frame(oriented, tmp_path):
+    model = shutil.copytree(oriented.path, tmp_path / "model")
+    data = two_folders(tmp_path / "data", {"stranger": head(40)}, np.eye(4), ["left", "right"])
+    evaluate(model, dataset_dir=data, output_dir=tmp_path / "scores")
+    frame = model / "models/frame.pt"
+    torch.save({name: 2 * tensor for name, tensor in torch.load(frame).items()}, frame)
+    with pytest.raises(InputError, match="other scans, labels or weights"):
+        evaluate(model, dataset_dir=data, output_dir=tmp_path / "scores")
 
 
 def test_too_few_cases_learn_no_frame(data, tmp_path):

@@ -51,12 +51,6 @@ def restored_blocks(members: Sequence[Logits], shape: Sequence[int]) -> Iterator
         row += mean.shape[1]
 
 
-def expected_dice(totals: Tensor, max_probability: Tensor, classes: Tensor) -> float:
-    """Return the mean Dice that probabilities with these ``totals`` by class expect of the mask's foreground."""
-    wins, agreed = (classes.flatten().bincount(each, len(totals))[1:] for each in (None, max_probability.flatten()))
-    return float((2 * agreed / (totals[1:] + wins))[wins > 0].mean().nan_to_num())
-
-
 class RestoreClassesd(Transform):
     """Turns the logits in ``pred`` into probabilities, resamples those to the scan, and takes the likeliest class.
 
