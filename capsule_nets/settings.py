@@ -149,7 +149,7 @@ class TrainSettings(Settings):
     out_channels: Count | None = None
 
     learning_rate: Number
-    locator_share: Fraction = 0.2
+    locator_share: Fraction | None = None
     class_balance: Number = 0.0
     class_weights: Annotated[list[Number], Field(description="a number for each class")] | None = None
     clip_norm: Number = 1.0

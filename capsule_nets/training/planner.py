@@ -20,6 +20,7 @@ from capsule_transforms.preprocessing.familiarity import LONGER, sizes
 
 BATCH_PIXELS = 8 * 96**2
 STEPS = {3: 1300, 2: 1800}  # By the network's dimensions, for one class whose region fits one batch.
+LOCATOR_STEPS = 325
 USUAL_CASES = 60
 FRAME_ROOM = 1.12  # Times the longest side of the median scan.
 MOST_MIRRORED_VOXELS, MOST_RESCALED_VOXELS = 2**23, 2**20
@@ -114,7 +115,7 @@ class Planner:
             raise InputError("--slices and --slice_axis are for a 2D network. Set --spatial_dims 2, or leave them out.")
         self.is_thick = self.axis is not None and self.axis == axis
         self.chosen["slice_axis"] = self.axis
-        self.decide("slices", 3 if self.is_thick else 5)
+        self.decide("slices", 5)
         if self.axis is None or self.is_flat[self.axis]:
             self.chosen["slices"] = 1
         self.decide("keep_axis", self.axis if self.is_thick or not self.settings.planner else None)
@@ -176,7 +177,7 @@ class Planner:
         batch_voxels = math.prod(patch) * self.decide("batch_size", batch, inherits=False)
         batches = max(self.region.prod() / batch_voxels, 1) if dims == 3 else 1
         work = min(float(classes * batches) ** 0.25, 4)
-        locating = 1 + self.locates / 4  # Coarse patches take about a fifth of the steps.
+        locating = 1 + self.locates / 4 / max(self.settings.effort, 1)  # More effort goes to the fine patches alone.
         factors = {"the classes and their region": work, "locating": locating, "the effort": self.settings.effort}
         steps = max(int(float(f"{STEPS[dims] * math.prod(factors.values()):.2g}")), 1)
         parts = [f"× {factor:.3g} for {cause}" for cause, factor in factors.items() if factor != 1]
@@ -200,11 +201,14 @@ class Planner:
         chosen["degrees"] = 180.0 if has_no_direction else min(round(30 * strength * widening, 0), 180.0)
         # The fewer the cases, the more often each is seen, and the more it needs to vary.
         scarcity = float(np.clip(0.9 - 0.2 * math.log10(len(self.cases)), 0.4, 0.8))
-        chosen["turn_share"] = round(scarcity, 2)
+        # Thick slices are also framed for each patient, and cut a structure at every size from its middle to its tip.
+        is_stack = self.is_thick and not self.is_flat.any()
+        chosen["turn_share"] = round(max(scarcity, 0.7 * is_stack), 2)
         chosen["contrast"] = round(
             0.05 * strength if chosen["modality"] == "CT" else (0.5 * scarcity - 0.07) * strength, 2
         )
-        chosen["zoom"] = round(min(label_rules.size_spread(self.anatomy) * math.sqrt(strength), 0.4), 2)
+        zoom = label_rules.size_spread(self.anatomy) * math.sqrt(strength) * (1.4 if is_stack else 1)
+        chosen["zoom"] = round(min(zoom, 0.4), 2)
         # Averaging over sizes that training has seen steadies the mask, and a small box makes it cheap.
         averages = self.locates and strength and self.region.prod() * 2 ** len(axes) <= MOST_RESCALED_VOXELS
         chosen["refine_scales"] = (
@@ -235,6 +239,11 @@ class Planner:
         volumes = [class_counts([each], self.meaning)[1:] * each.spacing.prod() for each in cases if each.case.label]
         known = np.transpose(start.volumes).tolist() if start and start.volumes else None
         self.chosen["volumes"] = np.transpose(span(volumes, known)).tolist() if volumes else None
+
+
+def locator_share(steps: int) -> float:
+    """Return the share of coarse patches. Locating is soon learned, so a long training needs no more of them."""
+    return min(LOCATOR_STEPS / steps, 0.2)
 
 
 def class_counts(cases: Sequence[Fingerprint], meaning: Mapping[str, Any]) -> np.ndarray:

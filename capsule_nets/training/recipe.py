@@ -21,7 +21,7 @@ from capsule_nets.runs.plan import Plan
 from capsule_nets.runs.stored import Run
 from capsule_nets.settings import TrainSettings
 from capsule_nets.training.data import TrainingData
-from capsule_nets.training.planner import Planner, class_weights
+from capsule_nets.training.planner import Planner, class_weights, locator_share
 from capsule_nets.training.trainer import Trainer
 from capsule_transforms import Resampled
 from capsule_transforms.augmentation.patches import Patches
@@ -146,7 +146,7 @@ class Recipe:
         return CaseStore(self.hardware.device, spill, self.settings.memory_gb * 1e9)
 
     def patches(self, prepared: Sequence[Prepared], **values: Any) -> Patches:
-        plan, parser = self.plan, self.parser(**values)
+        plan, parser, given = self.plan, self.parser(**values), self.settings.locator_share
         sizes = {key: getattr(plan, key) for key in ("patch_size", "spacing", "slice_axis", "slices", "batch_size")}
         return Patches(
             cases=prepared,
@@ -155,7 +155,7 @@ class Recipe:
             device=self.hardware.device,
             seed=self.settings.seed,
             foreground_share=plan.foreground_share,
-            locator_share=self.settings.locator_share,
+            locator_share=locator_share(plan.max_steps) if given is None else given,
             augmentation=build(parser, "augmentation"),
             pose=build(parser, "pose"),
             **sizes,

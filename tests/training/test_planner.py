@@ -8,6 +8,7 @@ from helpers import two_folders
 
 from capsule_nets.hardware import Hardware
 from capsule_nets.training.data import TrainingData
+from capsule_nets.training.planner import locator_share
 from capsule_nets.training.recipe import Recipe
 from capsule_nets.workflows.config import from_bundle
 from capsule_nets.workflows.training import training_settings
@@ -70,6 +71,18 @@ def test_a_slender_class_keeps_its_pieces_and_few_cases_prove_little(tmp_path):
 def test_thick_slices_get_a_2d_network_and_turn_in_their_plane(tmp_path, axis):
     plan = plan_of(tmp_path, lambda _: ball((30,) * 3, [12] * 3, 6), np.where(np.arange(3) == axis, 6, 1), cases=2)
     assert (plan.slice_axis, plan.keep_axis, plan.turn_axis, plan.patch_size[axis]) == (axis, axis, axis, 1)
+
+
+def test_thick_slices_are_zoomed_further_and_more_often_than_thin_ones(tmp_path):
+    thin, thick = (plan_of(tmp_path / str(k), lambda _: ball((20,) * 3, [9] * 3, 5), (1, 1, k), 12) for k in (1, 6))
+    assert thick.zoom > thin.zoom and thick.turn_share > thin.turn_share
+
+
+def test_more_effort_goes_to_the_fine_patches(tmp_path):
+    steps = np.array([plan_of(tmp_path / str(k), small_pair, cases=2, effort=k).max_steps for k in (1, 3)])
+    coarse = steps * [locator_share(each) for each in steps]
+    assert coarse[1] == pytest.approx(coarse[0]) and 2.4 < steps[1] / steps[0] < 2.8
+    assert locator_share(10) == 0.2
 
 
 @pytest.mark.parametrize("padding", [-1024, -3024, -32768])

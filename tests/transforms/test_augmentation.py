@@ -66,6 +66,15 @@ def test_foreground_patches_hold_foreground_where_the_image_shows_it(tmp_path, s
     assert torch.equal(batch["image"][:, batch["image"].shape[1] // 2], batch["label"][:, 0].float())
 
 
+def test_a_located_structures_tip_and_the_slices_past_it_are_drawn_like_the_rest(tmp_path):
+    label = torch.zeros(12, 12, 12, dtype=torch.uint8)
+    label[2:10, 2:10, 1], label[3:9, 3:9, 2:5], label[5:7, 5:7, 5] = 1, 1, 1
+    case = CaseStore(CPU, tmp_path / "spill", 1e9).prepare(label[None].float(), label, True, [0.5, 0.5, 1])
+    patches, rng = Patches(**FLAT, foreground_share=1), np.random.default_rng(0)
+    drawn = np.bincount([patches.draw_corner(case, np.array(label.shape), rng)[2] for _ in range(800)])
+    assert drawn == pytest.approx([100] * 8, abs=30)
+
+
 def test_a_batch_depends_on_seed_and_step_alone_even_from_disk(tmp_path):
     def make(name, **options):
         augmentation = Compose([RandFlipd(["image", "label"], 0.5), RandGaussianNoised("image", 1)])

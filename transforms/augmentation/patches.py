@@ -15,6 +15,7 @@ from capsule_transforms.augmentation.prepared import POINTS_PER_CLASS, Prepared,
 from capsule_transforms.preprocessing.resampling import clamped_slices
 
 CPU = torch.device("cpu")
+EMPTY_SLICES = 2  # At each end of a located box.
 
 
 @lru_cache(maxsize=2)
@@ -88,9 +89,10 @@ class Patches:
                 points = np.concatenate(case.points)
                 low, room = points.min(0), np.ptp(points, axis=0) + 1 - size
                 lowest = highest = np.where(room > 0, np.clip(point - size // 2, low, low + room), low + room // 2)
-                if self.slice_axis is not None:  # The box has a margin of empty slices too.
-                    axis = self.slice_axis
-                    lowest[axis] = np.clip(point[axis] + rng.integers(-2, 3), 0, shape[axis] - 1)
+                if (axis := self.slice_axis) is not None:
+                    # Most errors lie where a structure ends, so small and empty slices are drawn as often as others.
+                    first, last = points[:, axis].min() - EMPTY_SLICES, points[:, axis].max() + EMPTY_SLICES
+                    lowest[axis] = rng.integers(max(first, 0), min(last + 1, shape[axis]))
             else:
                 lowest, highest = np.maximum(lowest, point - size + 1), np.minimum(highest, point)
         corner = rng.integers(lowest, highest + 1)

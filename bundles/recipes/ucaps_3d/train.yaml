@@ -11,3 +11,5 @@ network_def:
   class_atoms: $min(max(256 // @out_channels, 4), 32)
   up_channels: $[96, 64, 32, @width // (@spatial_dims - 1)][-@depth:]
   decoder_channels: $[96, 64, max(@width, 32), @width][-@depth:]
+  # Structures fill much of a 2D patch, where a wide reconstruction would take a seventh of each step.
+  reconstruction_channels: $[16, 32] if @spatial_dims == 2 else [64, 128]

@@ -12,6 +12,7 @@ network_def:
   class_atoms: $min(max(256 // @out_channels, 4), 32)
   up_channels: $[96, 64, 32, @width // (@spatial_dims - 1)][-@depth:]
   decoder_channels: $[96, 64, max(@width, 32), @width][-@depth:]
+  reconstruction_channels: $[16, 32] if @spatial_dims == 2 else [64, 128]
 
 # The most of the patches that come from unlabelled scans, with the labels of a running average of the network.
 unlabelled_share: 0.6
