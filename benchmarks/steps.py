@@ -57,9 +57,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="+")
     parser.add_argument("--models", nargs="+", default=["ucaps_3d"])
+    parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
+    settings = {"pretrain_steps": 0, "precision": options.precision}
     rows = [
-        [data.name, model, *call(measure, model, "train.yaml", (), {"dataset_dir": data, "pretrain_steps": 0})]
+        [data.name, model, *call(measure, model, "train.yaml", (), settings | {"dataset_dir": data})]
         for data in options.data
         for model in options.models
     ]
