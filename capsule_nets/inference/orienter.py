@@ -23,6 +23,7 @@ QUARTER_TURNS = Rotation.create_group("O")
 SNAP_DEGREES = 22  # Training covers as much, and quarter turns need no interpolation.
 LEAST_AGREEMENT = 0.5  # The pose's length along its second axis. Two axes fix the third.
 SURE = 0.9  # An expected Dice that needs no second opinion.
+OVERRULING_DOUBT = 0.7  # As a share of the turned mask's. Where left is like right, a swapped mask is just as sure.
 MOST_POINTS = 2**18
 
 
@@ -110,6 +111,6 @@ class Orienter:
         logits = torch.cat(list(segment(turn.upright(image))), 1)
         if (expected := sureness(logits)) < SURE:  # The frame may be wrong.
             as_given = torch.cat(list(segment(image)), 1)
-            if sureness(as_given) > expected:
+            if 1 - sureness(as_given) < OVERRULING_DOUBT * (1 - expected):
                 return iter([as_given])
         return turn.back(logits, image.shape[1:])

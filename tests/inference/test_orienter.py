@@ -98,6 +98,17 @@ def test_an_unclear_or_a_wrong_frame_leaves_the_scan_as_it_is(agreement, monkeyp
     assert torch.equal(torch.cat(list(orienter.rows(image, segment)), 1), next(segment(image)))
 
 
+def test_a_mask_that_is_hardly_surer_does_not_overrule_the_frame(monkeypatch):
+    image = torch.randn(1, 8, 8, 8)
+    monkeypatch.setattr(Orienter, "frame", lambda *_: (np.diag([-1.0, -1, 1]), 1.0))
+
+    def segment(given):
+        yield torch.cat([-given, given]) * (0.55 if torch.equal(given, image) else 0.5)
+
+    orienter = Orienter(network=None, side=8, spacing=(1, 1, 1), bundle_root=None)
+    assert torch.allclose(torch.cat(list(orienter.rows(image, segment)), 1)[1], 0.5 * image[0], atol=1e-4)
+
+
 @needs_shared
 @pytest.mark.parametrize("condition", [Condition("rotation_random", 1), Condition("spike", 1)], ids=str)
 def test_the_shipped_model_takes_turned_and_striped_scans(condition):
