@@ -22,7 +22,8 @@ LOOKS = Rotation.create_group("D2").as_matrix()  # As it is, and half a turn abo
 QUARTER_TURNS = Rotation.create_group("O")
 SNAP_DEGREES = 22  # Training covers as much, and quarter turns need no interpolation.
 LEAST_AGREEMENT = 0.5  # The pose's length along its second axis. Two axes fix the third.
-SURE = 0.9  # An expected Dice that needs no second opinion.
+SLIGHT_DEGREES = 45  # An unusual upright scan can seem turned by as much, and no such turn swaps sides.
+SURE = 0.95  # An expected Dice that needs no second opinion. A wholly wrong mask can expect 0.9.
 OVERRULING_DOUBT = 0.7  # As a share of the turned mask's. Where left is like right, a swapped mask is just as sure.
 MOST_POINTS = 2**18
 
@@ -43,6 +44,11 @@ class Turn:
         points = step * image[:, ::step, ::step, ::step].any(0).nonzero().cpu().numpy() @ np.linalg.inv(matrix).T
         low, high = points.min(0).round() - step + 1, points.max(0).round() + step - 1
         return cls(matrix, matrix @ (low + high) / 2, (high - low + 1).astype(int).tolist())
+
+    @property
+    def is_slight(self) -> bool:
+        """The spacing does not change the trace, which gives a rotation's angle."""
+        return bool(np.trace(self.matrix) > 1 + 2 * np.cos(np.radians(SLIGHT_DEGREES)))
 
     def upright(self, volume: Tensor, mode: str = "bilinear") -> Tensor:
         return cut_obliquely(volume, self.centre, self.size, self.matrix, mode)
@@ -109,8 +115,8 @@ class Orienter:
         if (turn := self.turn(image)) is None:
             return segment(image)
         logits = torch.cat(list(segment(turn.upright(image))), 1)
-        if (expected := sureness(logits)) < SURE:  # The frame may be wrong.
+        if (expected := sureness(logits)) < SURE or turn.is_slight:  # The frame may be wrong.
             as_given = torch.cat(list(segment(image)), 1)
-            if 1 - sureness(as_given) < OVERRULING_DOUBT * (1 - expected):
+            if 1 - sureness(as_given) < (1 if turn.is_slight else OVERRULING_DOUBT) * (1 - expected):
                 return iter([as_given])
         return turn.back(logits, image.shape[1:])

@@ -109,6 +109,19 @@ def test_a_mask_that_is_hardly_surer_does_not_overrule_the_frame(monkeypatch):
     assert torch.allclose(torch.cat(list(orienter.rows(image, segment)), 1)[1], 0.5 * image[0], atol=1e-4)
 
 
+@pytest.mark.parametrize(("degrees", "lead", "is_turned"), [(35, 1.02, False), (35, 0.98, True), (60, 1.02, True)])
+def test_after_a_slight_turn_the_surer_mask_wins(degrees, lead, is_turned, monkeypatch):
+    image, frame = torch.randn(1, 8, 8, 8), Rotation.from_euler("z", degrees, degrees=True).as_matrix()
+    monkeypatch.setattr(Orienter, "frame", lambda *_: (frame, 1.0))
+
+    def segment(given):  # Both masks are sure.
+        yield torch.cat([0 * given, 0 * given + 4 * (lead if given is image else 1)])
+
+    orienter = Orienter(network=None, side=8, spacing=(1, 0.7, 1.6), bundle_root=None)
+    logits = torch.cat(list(orienter.rows(image, segment)), 1)
+    assert float(logits[1, 4, 4, 4]) == pytest.approx(4 if is_turned else 4 * lead)
+
+
 @needs_shared
 @pytest.mark.parametrize("condition", [Condition("rotation_random", 1), Condition("spike", 1)], ids=str)
 def test_the_shipped_model_takes_turned_and_striped_scans(condition):
