@@ -90,7 +90,7 @@ def test_only_our_own_unchanged_masks_are_replaced(trained, tmp_path):
     for _ in range(2):
         predict(trained, tmp_path, tmp_path, probabilities="false")
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["a.nii", "a_seg.nii.gz", "scans.csv", "scans.html"]
-    corrected = save(tmp_path / "a_seg.nii.gz", LABEL).read_bytes()
+    corrected = save(tmp_path / "a_seg.nii.gz", LABEL[::-1]).read_bytes()  # The model may find LABEL exactly.
     assert "a_seg.nii.gz is not an unchanged output" in predict(trained, scan, tmp_path, refusal)
     assert (tmp_path / "a_seg.nii.gz").read_bytes() == corrected
 
