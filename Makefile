@@ -1,6 +1,7 @@
-PYTHON ?= python3
+# ONNX Runtime, which the tests need, has no build for a later Python than that of .python-version.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 # The release that the tests run on. For another build, such as a CUDA one of your choice, set TORCH.
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.15.0
 BIN := .venv/bin
 
 # The gpu- targets that train read the Decathlon's folders in TASKS, and pass OPTIONS on.
@@ -63,7 +64,7 @@ gpu-paper: .venv/.run
 	    --output $(RUNS)/paper_$$task $(TRAINING) || exit; \
 	done
 
-.venv/.run: setup.cfg
+.venv/.run: setup.cfg .python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile "$(TORCH)" -e .
 	@# Compiling only the modules in use is far quicker than letting pip compile them all.

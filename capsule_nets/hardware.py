@@ -21,7 +21,7 @@ class Hardware:
     bf16: bool
 
     @classmethod
-    def choose(cls, device: str | int | torch.device = "auto", precision: str = "auto") -> "Hardware":
+    def choose(cls, device: str | int | torch.device = "auto", precision: str = "auto") -> Hardware:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cuda" and distributed.is_initialized():

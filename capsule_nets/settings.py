@@ -93,7 +93,7 @@ class Settings(Strict):
 def is_json(value: object) -> bool:
     try:
         json.dumps(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 

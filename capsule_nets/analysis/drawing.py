@@ -39,7 +39,7 @@ class Plane:
     index: int
 
     @classmethod
-    def through(cls, scan: Scan, marked: np.ndarray, axis: int) -> "Plane":
+    def through(cls, scan: Scan, marked: np.ndarray, axis: int) -> Plane:
         """Choose the slice where the most is ``marked``. A lone slice has only its own plane."""
         axis = max((k for k in range(3) if scan.shape[k] == 1), default=axis)
         areas = marked.sum(tuple(k for k in range(3) if k != axis))

@@ -42,5 +42,5 @@ def sensitivity(segmenter: Segmenter, scan: Scan) -> dict[str, dict[str, float]]
         for axis in range(-3, 0)
         if scan.shape[axis] > 1
     ]
-    found = {"shift": np.mean(shifts, 0), "rescale": change(segmenter, enlarged(scan), *before)}
+    found = {"shift": np.mean(shifts, 0).tolist(), "rescale": change(segmenter, enlarged(scan), *before)}
     return {kind: dict(zip(MEASURES, map(float, values))) for kind, values in found.items()}

@@ -37,7 +37,7 @@ class Scored:
     subjects: dict[str, str]
 
     @classmethod
-    def read(cls, folder: Path) -> "Scored":
+    def read(cls, folder: Path) -> Scored:
         summary = read_json(folder / "metrics.json") if (folder / "metrics.json").is_file() else {}
         if not summary.get("dice") or not (folder / "metrics.csv").is_file():
             raise InputError(f"{folder.absolute()} holds no scores. Name a finished run, or the output of `score`.")

@@ -52,7 +52,7 @@ class Model:
     hardware: Hardware
 
     @classmethod
-    def load(cls, path: Path, hardware: Hardware, overrides: Mapping[str, Any] | None = None) -> "Model":
+    def load(cls, path: Path, hardware: Hardware, overrides: Mapping[str, Any] | None = None) -> Model:
         run = Run(path)
         parser = ConfigParser(run.inference | dict(overrides or {}) | {"bundle_root": str(path.absolute())})
         network = build(parser, "network_def")
@@ -60,7 +60,7 @@ class Model:
         return cls.around(hardware.place(network), run.plan, parser, hardware)
 
     @classmethod
-    def around(cls, network: nn.Module, plan: Plan, parser: ConfigParser, hardware: Hardware) -> "Model":
+    def around(cls, network: nn.Module, plan: Plan, parser: ConfigParser, hardware: Hardware) -> Model:
         parts = [build(parser, key) for key in ("preprocessing", "inferer", "postprocessing")]
         return cls(network, plan, parts[0], parts[1], parts[2], hardware)
 

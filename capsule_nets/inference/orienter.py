@@ -37,7 +37,7 @@ class Turn:
     size: list[int]
 
     @classmethod
-    def of(cls, image: Tensor, frame: np.ndarray, spacing: Sequence[float]) -> "Turn":
+    def of(cls, image: Tensor, frame: np.ndarray, spacing: Sequence[float]) -> Turn:
         matrix = frame * np.array(spacing) / np.array(spacing)[:, None]
         step = int(np.ceil((image[0].numel() / MOST_POINTS) ** (1 / 3)))
         # Normalising leaves zeros where there was padding.

@@ -83,7 +83,7 @@ class Segmenter:
     @classmethod
     def load(
         cls, *runs: str | PathLike, device: str = "auto", precision: str = "auto", allow_unlike: bool = False
-    ) -> "Segmenter":
+    ) -> Segmenter:
         """Load a run, a bundle, or a pretrained model by its name. Several are an ensemble."""
         return cls([Model.load(find_model(run), Hardware.choose(device, precision)) for run in runs], allow_unlike)
 

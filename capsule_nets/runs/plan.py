@@ -100,7 +100,7 @@ class Plan:
         return json.loads(json.dumps(asdict(self))) | {"checksum": checksum(self.decisions())}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+    def from_json(cls, stored: dict[str, Any]) -> Plan:
         numbered = {key: {int(k): v for k, v in stored[key].items()} for key in ("labels", "label_aliases")}
         fields = {key: value for key, value in stored.items() if key != "checksum"}
         fields.update(numbered, layout=Layout(**stored["layout"]))

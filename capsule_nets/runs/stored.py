@@ -82,7 +82,7 @@ class Run:
         return read_json(self.path / "history.json") if (self.path / "history.json").is_file() else []
 
     @property
-    def folds(self) -> list["Run"]:
+    def folds(self) -> list[Run]:
         """The runs inside a cross-validation's folder. Other folders have none."""
         if read_record(self.path).get("command") != "cross_validate" or not (self.path / "folds.json").is_file():
             return []

@@ -104,7 +104,7 @@ class TrainingData:
     meaning: dict[str, Any]  # The plan's fields that say what the channels and labels are.
 
     @classmethod
-    def check(cls, settings: TrainSettings, start: Plan | None = None, *, needs_labels: bool = True) -> "TrainingData":
+    def check(cls, settings: TrainSettings, start: Plan | None = None, *, needs_labels: bool = True) -> TrainingData:
         """Read every case. A fine-tuning keeps the names of the ``start`` only where the data has none."""
         data = open_data_set(settings, start, needs_labels=needs_labels)
         declared = named_labels([case.label for case in data.labelled if case.label], data.labels)

@@ -27,7 +27,7 @@ class Anatomy:
     surroundings: np.ndarray  # Those of each case's fingerprint.
 
     @classmethod
-    def of(cls, cases: Sequence[Fingerprint], labels: Mapping[int, str], aliases: Mapping[int, int]) -> "Anatomy":
+    def of(cls, cases: Sequence[Fingerprint], labels: Mapping[int, str], aliases: Mapping[int, int]) -> Anatomy:
         values, found = list(labels), []
         for each in cases:
             if each.case.label and each.structures:

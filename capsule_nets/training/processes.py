@@ -10,16 +10,16 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
+from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
 
 from capsule_transforms.errors import InputError
 
-Result = TypeVar("Result")
 LONGEST_WAIT = timedelta(hours=2)  # The others wait while rank zero downloads a data set or draws a report.
 
 
@@ -85,13 +85,13 @@ def from_each(function: Callable[[], Any]) -> list:
     return [result for result, _ in outcomes]
 
 
-def on_rank_zero(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+def on_rank_zero[Result](function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """Call ``function`` in the first process alone, and give all of them its result."""
     return from_each(lambda: None if rank() else function(*arguments, **options))[0]
 
 
 @contextmanager
-def entered_on_rank_zero(manager: AbstractContextManager[Result]) -> Iterator[Result]:
+def entered_on_rank_zero[Result](manager: AbstractContextManager[Result]) -> Iterator[Result]:
     with ExitStack() as stack:
         yield on_rank_zero(stack.enter_context, manager)
 
@@ -103,9 +103,8 @@ def spill_folder(of_rank_zero: Path) -> Iterator[Path]:
         yield Path(own, "prepared") if rank() else of_rank_zero
 
 
-def shared_out(function: Callable[[Any], Result], items: Sequence) -> Iterator[Result]:
+def shared_out[Result](function: Callable[[Any], Result], items: Sequence) -> Iterator[Result]:
     """Give each item to one process, and all of them the results in order."""
-    own, count = rank(), world_size()
-    for start in range(0, len(items), count):
-        turn = items[start : start + count]
+    own = rank()
+    for turn in batched(items, world_size(), strict=False):
         yield from from_each(lambda turn=turn: function(turn[own]) if own < len(turn) else None)[: len(turn)]  # type: ignore[misc]

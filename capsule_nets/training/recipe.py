@@ -56,7 +56,7 @@ class Recipe:
     @classmethod
     def planned(
         cls, data: TrainingData, cases: Sequence[Fingerprint], hardware: Hardware, start: Plan | None
-    ) -> "Recipe":
+    ) -> Recipe:
         """Plan from ``cases`` alone, and check that the config and every other case can follow."""
         settings = data.settings
         follows_dims = "spatial_dims" in json.dumps(settings.network_def).replace('"spatial_dims":', "")
@@ -76,7 +76,7 @@ class Recipe:
         options = {key: value for key, value in planned.items() if key in TrainSettings.model_fields}
         return settings.parser(**options | {"plan": planned, "class_weights": weights} | values)
 
-    def with_plan(self, **changes: Any) -> "Recipe":
+    def with_plan(self, **changes: Any) -> Recipe:
         return replace(self, plan=replace(self.plan, **changes))
 
     def check_grids(self, cases: Sequence[Fingerprint]) -> None:
@@ -87,7 +87,7 @@ class Recipe:
                     step.shape_of(each.case.images[0], each.shape, each.spacing)
         problems.raise_if_any("Nothing was trained.")
 
-    def fitted_to_network(self) -> "Recipe":
+    def fitted_to_network(self) -> Recipe:
         """Try the network on a patch. One that takes only some sizes, as some of MONAI's do, gets only the patch's."""
         plan, network = self.plan, self.hardware.place(build(self.parser(), "network_def"))
         patch, classes = plan.network_patch, len(plan.labels)

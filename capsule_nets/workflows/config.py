@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from monai.bundle import ConfigParser
@@ -17,7 +17,6 @@ from capsule_nets.runs.stored import bundles_folder, find_model
 from capsule_nets.settings import PATH_KEYS, TEXT_KEYS, Settings, is_json
 from capsule_transforms.errors import InputError
 
-Kind = TypeVar("Kind", bound=Settings)
 RUNNER_KEYS = {"initialize", "run", "finalize", "_comment"}
 ADDED_KEYS = {"_meta_", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "is_not_rank0"}
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -118,7 +117,7 @@ def refusal(kind: type[Settings], error: ValidationError, values: Config) -> Inp
     return InputError(f"--{place} is {problem['input']!r}. {problem['msg']}.")
 
 
-def validate(kind: type[Kind], given: Given) -> Kind:
+def validate[Kind: Settings](kind: type[Kind], given: Given) -> Kind:
     fields = kind.model_fields.keys() - {"variables", "runner"}
     entries = {str(key): value for key, value in given.entries.items() if key not in RUNNER_KEYS}
     entries["bundle_root"] = entries.get("bundle_root") or given.folder.absolute().parent

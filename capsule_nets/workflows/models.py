@@ -1,7 +1,6 @@
 """The settings and the models of a command that segments."""
 
 from pathlib import Path
-from typing import TypeVar
 
 from capsule_nets.hardware import Hardware
 from capsule_nets.inference.model import Model
@@ -13,10 +12,8 @@ from capsule_nets.settings import ModelSettings, TrainSettings
 from capsule_nets.workflows.config import Given, read_config, validate
 from capsule_transforms.errors import InputError
 
-Kind = TypeVar("Kind", bound=ModelSettings)
 
-
-def model_settings(kind: type[Kind], given: Given) -> Kind:
+def model_settings[Kind: ModelSettings](kind: type[Kind], given: Given) -> Kind:
     """Keep those of the model's entries that differ from the inference.json beside them. The run knows the rest."""
     entries = dict(given.entries)
     if "optimizer" in entries:  # MONAI's habit is train.yaml, then evaluate.yaml.

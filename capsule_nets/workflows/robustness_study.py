@@ -56,7 +56,7 @@ class Entrant:
     segmenters: list[Segmenter]
 
     @classmethod
-    def load(cls, root: Path, settings: RobustnessSettings) -> "Entrant":
+    def load(cls, root: Path, settings: RobustnessSettings) -> Entrant:
         runs, hardware = Run(root).folds or [Run(root)], Hardware.choose(settings.device, settings.precision)
         overlap = dict.fromkeys(settings.model_fields_set & {"overlap"}, settings.overlap)
         return cls(runs, [Segmenter([Model.load(run.path, hardware, overlap)], allow_unlike=True) for run in runs])
@@ -103,7 +103,7 @@ class Trial:
     seed: int
 
     @classmethod
-    def read(cls, each: Fingerprint, strangers: Mapping[str, Mapping], plan: Plan, seed: int) -> "Trial":
+    def read(cls, each: Fingerprint, strangers: Mapping[str, Mapping], plan: Plan, seed: int) -> Trial:
         case, scan = each.case, read_image(each.case.images, len(plan.channels), quiet=True)
         assert case.label
         truth = scan.on_ras_axes(read_classes(case.label, scan, plan.labels, plan.label_aliases))

@@ -23,7 +23,7 @@ class Prepared:
     image: Tensor | Path
     label: Tensor | Path | None = None  # Class indices [1, R, A, S], or the three channels of ``soft_label``.
     points: list[np.ndarray] = field(default_factory=list)  # For each class that the case has, some of its voxels.
-    coarse: "Prepared | None" = None  # The same case as the locator sees it.
+    coarse: Prepared | None = None  # The same case as the locator sees it.
 
 
 def opened(stored: Tensor | Path) -> Tensor:
@@ -69,7 +69,7 @@ class CaseStore:
         self.used_bytes = 0
         shutil.rmtree(spill, ignore_errors=True)
 
-    def emptied(self, name: str) -> "CaseStore":
+    def emptied(self, name: str) -> CaseStore:
         """Return a store inside this one for things that are replaced, with the memory that is left."""
         return CaseStore(self.device, self.spill / name, self.memory_bytes - self.used_bytes)
 

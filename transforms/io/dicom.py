@@ -30,7 +30,7 @@ def volumes_in(folder: Path) -> list[list[Path]]:
             header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=TAGS, force=True)
             kind = header.get("SOPClassUID") or header.file_meta.MediaStorageSOPClassUID
             is_cut_short = "Rows" not in header and "Image" in kind.name
-        except (InvalidDicomError, AttributeError, EOFError, OSError, ValueError, NotImplementedError):
+        except InvalidDicomError, AttributeError, EOFError, OSError, ValueError, NotImplementedError:
             is_cut_short = True
         if is_cut_short:
             raise InputError(f"{path} is truncated or damaged. Restore or remove it.")

@@ -54,7 +54,7 @@ def warn_of_orientation(scan: Scan) -> None:
         return
     try:
         qform, sform = scan.header.get_qform(coded=True)[0], scan.header.get_sform(coded=True)[0]
-    except (ValueError, HeaderDataError):  # A broken qform. The scan was read, so the sform is the one in use.
+    except ValueError, HeaderDataError:  # A broken qform. The scan was read, so the sform is the one in use.
         return
     if qform is None and sform is None:
         logger.warning("%s states no orientation, and is read as LAS. If that is wrong, set its sform.", scan.path)

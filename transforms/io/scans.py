@@ -40,12 +40,12 @@ class Scan:
     def spacing(self) -> np.ndarray:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
-    def turned(self, orientation: np.ndarray) -> "Scan":
+    def turned(self, orientation: np.ndarray) -> Scan:
         """The same anatomy on flipped and reordered axes, without a copy."""
         voxels = np.moveaxis(orientations.apply_orientation(np.moveaxis(self.voxels, 0, -1), orientation), -1, 0)
         return Scan(self.path, voxels, self.affine @ orientations.inv_ornt_aff(orientation, self.shape))
 
-    def to_ras(self) -> "Scan":
+    def to_ras(self) -> Scan:
         return self.turned(self.orientation)
 
     @property
@@ -61,7 +61,7 @@ class Scan:
         """Turn a volume whose first three axes are R, A and S."""
         return orientations.apply_orientation(volume, self.own_axes)
 
-    def on_grid_of(self, other: "Scan") -> "Scan":
+    def on_grid_of(self, other: Scan) -> Scan:
         """On the axes of ``other``, which must cover the same voxels in the world."""
         to_other = np.linalg.inv(other.affine)
         turned = self.turned(orientations.io_orientation(to_other @ self.affine))

@@ -45,7 +45,7 @@ def painted(masks: Iterable[tuple[int, np.ndarray]], shape: Sequence[int]) -> np
     return merged
 
 
-def segments_in(path: Path) -> list["Segment"]:
+def segments_in(path: Path) -> list[Segment]:
     if files.suffix_of(path) not in (".nrrd", ".nhdr"):
         return []
     from capsule_transforms.io.itk_formats import read_segments
@@ -54,7 +54,7 @@ def segments_in(path: Path) -> list["Segment"]:
         return read_segments(path)
 
 
-def merge_segments(stored: Scan, segments: Sequence["Segment"], labels: Labels) -> np.ndarray:
+def merge_segments(stored: Scan, segments: Sequence[Segment], labels: Labels) -> np.ndarray:
     """Give each segment the value of its name. Only where one side has no real names do the file's values count."""
     if max(each.layer for each in segments) >= len(stored.voxels):
         raise InputError(f"{stored.path} lacks a layer that its header names. Save it again from 3D Slicer.")
